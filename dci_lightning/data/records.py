@@ -27,6 +27,8 @@ class Record:
         choices: The options of a multiple-choice question, as text. The prediction is one of them.
         metadata: The values of the DataModule's `group_columns`.
         confounders: The values of the DataModule's `confounder_columns`. Only training and epoch selection read them.
+        finding: For a question made from a table of labels, the label that it asks about, whatever its wording.
+        is_negated: Whether `yes` means that the finding is absent.
         image_hash: Hash of the image file's bytes. It keys the cache and determines generated splits.
         pixel_hash: Hash of the decoded pixels, which is independent of the file format.
         image_size: Width and height. Like the two hashes, it is set when the image is validated.
@@ -50,6 +52,8 @@ class Record:
     image_hash: str = ""
     pixel_hash: str = ""
     image_size: tuple[int, int] = (0, 0)
+    finding: str = ""
+    is_negated: bool = False
 
     @property
     def accepted_answers(self) -> tuple[str, ...]:
