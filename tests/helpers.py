@@ -87,6 +87,15 @@ def assert_same_weights(first, second):
     torch.testing.assert_close(load_weights(first), load_weights(second), atol=0, rtol=0, equal_nan=True)
 
 
+def assert_same_predictions(path, expected_path):
+    actual, expected = read_jsonl(path), read_jsonl(expected_path)
+    fields = ("id", "image_hash", "question", "answer", "answer_type", "prediction")
+    assert [[line[name] for name in fields] for line in actual] == [
+        [line[name] for name in fields] for line in expected
+    ]
+    assert [line["confidence"] for line in actual] == pytest.approx([line["confidence"] for line in expected], abs=1e-3)
+
+
 def read_code_blocks(page, language):
     """Return the fenced blocks of a page under docs/."""
     text = (Path(__file__).parents[1] / "docs" / page).read_text()

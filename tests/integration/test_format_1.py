@@ -5,7 +5,7 @@ from pathlib import Path
 
 import generated
 import pytest
-from helpers import CPU, get_only_run, read_json, read_jsonl, run_cli, run_cli_expecting_error
+from helpers import CPU, assert_same_predictions, get_only_run, read_json, read_jsonl, run_cli, run_cli_expecting_error
 from lightning.pytorch import Trainer
 
 import dci_lightning
@@ -18,15 +18,6 @@ FIXTURES = Path(__file__).parents[1] / "fixtures" / "format_1"
 @pytest.fixture(autouse=True)
 def copy_fixtures(tmp_path):
     shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)
-
-
-def assert_same_predictions(path, expected_path):
-    actual, expected = read_jsonl(path), read_jsonl(expected_path)
-    fields = ("id", "image_hash", "question", "answer", "answer_type", "prediction")
-    assert [[line[name] for name in fields] for line in actual] == [
-        [line[name] for name in fields] for line in expected
-    ]
-    assert [line["confidence"] for line in actual] == pytest.approx([line["confidence"] for line in expected], abs=1e-3)
 
 
 @pytest.mark.parametrize(("command", "prefix"), [("test", ""), ("validate", "validation_")])
