@@ -133,6 +133,7 @@ class GraphedForward:
         inputs, unflatten_inputs = flatten_tensors(args)
         autocast_state = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
         unflatten_outputs: Any = None
+        requires_grad: list[bool] = []
 
         def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
             nonlocal unflatten_outputs
@@ -140,6 +141,7 @@ class GraphedForward:
             with torch.autocast("cuda", *autocast_state, cache_enabled=False), _forbid_synchronization_in_capture():
                 output = functional_call(self.module, parameters, unflatten_inputs(tensors[len(parameters) :]))
             outputs, unflatten_outputs = flatten_tensors(output)
+            requires_grad[:] = [tensor.requires_grad for tensor in outputs]
             return tuple(outputs)
 
         # Aliases of the parameters, because DDP ties the real ones to a stream that can't be captured.
@@ -147,10 +149,15 @@ class GraphedForward:
         sample_args += [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs]
         # A resumed run captures at other steps, and must draw the same dropout masks.
         with torch.random.fork_rng([inputs[0].device]), torch.autocast("cuda", enabled=False):
+            # In the default mode, an allocation by the DataLoader's pin-memory thread would invalidate the capture.
             graphed: Any = torch.cuda.make_graphed_callables(
-                forward, tuple(sample_args), num_warmup_iters=1, allow_unused_input=True
+                forward, tuple(sample_args), 1, allow_unused_input=True, capture_error_mode="thread_local"
             )
-        return lambda *tensors: unflatten_outputs(graphed(*tensors))
+        # Every output of a graph requires gradients. A rank that runs eagerly would then issue other collectives.
+        return lambda *tensors: unflatten_outputs(
+            output if is_required else output.detach()
+            for output, is_required in zip(graphed(*tensors), requires_grad, strict=True)
+        )
 
 
 class GraphedModelForward(GraphedForward):

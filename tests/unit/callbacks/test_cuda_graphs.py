@@ -17,9 +17,11 @@ class NestedModule(torch.nn.Linear):
         }
 
 
-def warm_up_function(function, sample_args, **options):
+def warm_up_function(function, sample_args, warmup_count, *, capture_error_mode, **options):
+    """As in torch, every floating-point output of the result requires gradients."""
+    assert capture_error_mode == "thread_local"
     function(*sample_args)
-    return function
+    return lambda *args: tuple(output + 0 * args[0].sum() for output in function(*args))
 
 
 @pytest.fixture(autouse=True)
@@ -54,3 +56,8 @@ def test_one_graph_is_captured_for_each_shape_and_non_tensor_value():
         assert isinstance(output["features"], EncoderOutput)
         assert_close(output, module(features, scale))
     assert len(graphed_forward.graphs) == 3
+
+
+def test_a_replayed_output_requires_gradients_only_if_the_eager_one_does():
+    features = GraphedForward(NestedModule(2, 2))(EncoderOutput(torch.ones(1, 2), torch.ones(1, 5, 2)), 1)["features"]
+    assert features.pooled_output.requires_grad and not features.tokens.requires_grad
