@@ -20,6 +20,13 @@ class InjectNanLoss(Callback):
             module.objective.conditions.relevance.temperature = 0.0
 
 
+class RunNondeterministicOperation(Callback):
+    def on_train_start(self, trainer, module):
+        torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
+
+    on_test_start = on_train_start
+
+
 class Interrupted(Exception):
     pass
 

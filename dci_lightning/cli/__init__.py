@@ -9,6 +9,7 @@ from importlib import import_module
 from itertools import islice
 from pkgutil import resolve_name
 
+from dci_lightning.training.determinism import convert_determinism_errors
 from dci_lightning.training.options import require_known_options
 from dci_lightning.utils.errors import UserError
 
@@ -129,6 +130,7 @@ def separate_data_options(args: list[str]) -> tuple[list[str], list[str]]:
     return own_args, data_options
 
 
+@convert_determinism_errors()
 def run_command(args: list[str]) -> None:
     if args and args[0] in EXPERIMENT_COMMANDS:
         require_known_options(args[0], args[1:])

@@ -35,7 +35,7 @@ from dci_lightning.utils.signatures import get_constructor_parameters
 TRAINER_DEFAULTS = {
     "default_root_dir": "runs",
     "max_epochs": 30,
-    "deterministic": "warn",
+    "deterministic": True,
     "num_sanity_val_steps": 0,
     "log_every_n_steps": 25,
     "enable_model_summary": False,

@@ -17,6 +17,7 @@ from dci_lightning.callbacks import CudaGraphs, Refit, RunCheckpoint, TensorBoar
 from dci_lightning.callbacks.task import has_completed_steps, has_finished
 from dci_lightning.checkpoints.serialization import Checkpoint
 from dci_lightning.training import hardware, slurm
+from dci_lightning.training.determinism import convert_determinism_errors
 from dci_lightning.training.experiment import Experiment
 from dci_lightning.training.refit import complete_refit, prepare_refit
 from dci_lightning.training.resume import get_resume_settings, load_resumed_module
@@ -26,6 +27,7 @@ from dci_lightning.utils.files import create_numbered_directory
 log = logging.getLogger(__name__)
 
 
+@convert_determinism_errors()
 def fit(experiment: Experiment, directory: Path | None = None, callbacks: Sequence[Callback] = ()) -> Path:
     """Train, and return the run directory. A run that fails before its first step leaves none."""
     with ExitStack() as stack:

@@ -21,7 +21,7 @@ class Option(NamedTuple):
 
 
 RUN_SETTINGS = {
-    "cuda_graphs": Option(bool, "On a GPU, replay training as CUDA graphs.", True),
+    "cuda_graphs": Option(bool, "On a GPU, replay training as CUDA graphs.", False),
     "training_steps": Option(
         int | None, f"If trainer.max_epochs is null: about this many steps, in {MIN_EPOCHS} to {MAX_EPOCHS} epochs."
     ),

@@ -191,7 +191,7 @@ class VisionEncoder(Encoder):
         )
         grid = self.config["grid"]
         if grid and grid < feature_map.shape[-1]:
-            feature_map = F.adaptive_avg_pool2d(feature_map, grid)
+            feature_map = pool_feature_map(feature_map, grid)
         return EncoderOutput(pooled_output, feature_map.flatten(2).transpose(1, 2))
 
     def _create_probe(self) -> tuple[Tensor, ...]:
@@ -262,6 +262,14 @@ class BuiltinTextEncoder(TextEncoder):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__(config["max_tokens"])
         self._set_config(config)
+
+
+def pool_feature_map(feature_map: Tensor, side: int) -> Tensor:
+    """`adaptive_avg_pool2d` of a square map. Its CUDA backward pass is not deterministic, unlike a product's."""
+    if not feature_map.requires_grad:
+        return F.adaptive_avg_pool2d(feature_map, side)
+    weights = F.adaptive_avg_pool1d(torch.eye(feature_map.shape[-1], device=feature_map.device), side)
+    return (feature_map.flatten(2) @ torch.kron(weights, weights).to(feature_map.dtype)).unflatten(2, (side, side))
 
 
 def convert_to_feature_map(patches: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dci_lightning.models.batch import EncoderOutput
-from dci_lightning.models.encoders.base import BuiltinVisionEncoder, VisionEncoder, convert_to_feature_map
+from dci_lightning.models.encoders.base import BuiltinVisionEncoder, VisionEncoder, convert_to_feature_map, pool_feature_map
 
 PAIR_KIND = "pair"
 
@@ -22,7 +22,7 @@ def concatenate_outputs(outputs: Sequence[EncoderOutput]) -> EncoderOutput:
     def pool_tokens(tokens: Tensor) -> Tensor:
         if tokens.shape[1] == side**2:
             return tokens
-        return F.adaptive_avg_pool2d(convert_to_feature_map(tokens), side).flatten(2).transpose(1, 2)
+        return pool_feature_map(convert_to_feature_map(tokens), side).flatten(2).transpose(1, 2)
 
     return EncoderOutput(
         torch.cat([output.pooled_output for output in outputs], 1),
