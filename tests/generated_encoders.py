@@ -1,8 +1,13 @@
 """Small randomly initialized encoders, saved in their published layouts."""
 
 import json
+import pickle
 import string
+from collections import OrderedDict
+from types import SimpleNamespace
+from unittest.mock import patch
 
+import numpy as np
 import tokenizers
 import torch
 import transformers
@@ -59,6 +64,32 @@ def write_vision_model(directory, model_type, auto_class=transformers.AutoModel,
     return directory
 
 
+class NumPy1Pickler(pickle._Pickler):
+    """Writes NumPy's scalar constructor under the module name that it had before NumPy 2."""
+
+    def save(self, value, **options):
+        if value is not np.float64().__reduce__()[0]:
+            return super().save(value, **options)
+        return self.write(pickle.GLOBAL + b"numpy.core.multiarray\nscalar\n")
+
+
+def save_as_on_gpu(contents, path):
+    """`torch.save` with NumPy 1, of tensors on the first GPU."""
+    with patch.object(torch.serialization, "location_tag", return_value="cuda:0"):
+        torch.save(contents, path, pickle_module=SimpleNamespace(__name__="pickle", Pickler=NumPy1Pickler))
+
+
+def create_optimizer_state():
+    """AdamW's state after a step of the authors' cosine schedule. Its parameters are small, as no loader reads them."""
+    bias, weight = torch.zeros(2, requires_grad=True), torch.zeros(2, 2, requires_grad=True)
+    optimizer = torch.optim.AdamW([{"params": [bias], "weight_decay": 0.0}, {"params": [weight]}])
+    for group in optimizer.param_groups:
+        group["lr"] = 1e-4 * (1 + np.cos(0.9 * np.pi)) / 2
+    (bias + weight).sum().backward()
+    optimizer.step()
+    return optimizer.state_dict()
+
+
 class PmcClipWeights:
     """PMC-CLIP's three components, and the files that its authors publish them in."""
 
@@ -71,7 +102,8 @@ class PmcClipWeights:
         self.text_state = {**self.text.state_dict(), "embeddings.position_ids": torch.arange(512)[None]}
 
     def write_checkpoint(self, path, edit_state=lambda state: state):
-        unused_keys = ["logit_scale", "mlm_projection", "fusion_module.resblocks.0.ln_1.bias"]
+        unused_keys = ["positional_embedding", "mlm_projection", "logit_scale", "img_special_token"]
+        unused_keys += ["ln_final.weight", "ln_final.bias", "fusion_module.resblocks.0.ln_1.bias"]
         state = {
             **{f"visual.{key}": value for key, value in self.visual.state_dict().items()},
             **{f"text_encoder.{key}": value for key, value in self.text_state.items()},
@@ -80,14 +112,15 @@ class PmcClipWeights:
         }
         state = {f"module.{key}": value for key, value in edit_state(state).items()}
         path.parent.mkdir(parents=True, exist_ok=True)
-        torch.save({"epoch": 100, "name": "run", "state_dict": state, "optimizer": {"state": {}}}, path)
+        training_state = {"optimizer": create_optimizer_state(), "scaler": torch.amp.GradScaler("cpu").state_dict()}
+        save_as_on_gpu({"epoch": 100, "name": "run", "state_dict": OrderedDict(state), **training_state}, path)
         return path
 
     def write_components(self, directory, projection_type=torch.nn.Parameter):
         directory.mkdir(exist_ok=True)
         components = (self.visual.state_dict(), self.text_state, projection_type(self.projection))
         for name, component in zip(COMPONENT_FILES, components, strict=True):
-            torch.save(component, directory / name)
+            save_as_on_gpu(component, directory / name)
         return directory
 
 

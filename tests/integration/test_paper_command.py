@@ -1,11 +1,14 @@
 """The paper's command from empty caches, against loopback copies of the Hub and of OSF."""
 
 import hashlib
+import io
 import json
 import os
-import shutil
 import sys
-from pathlib import Path
+import zipfile
+from types import SimpleNamespace
+from unittest.mock import patch
+from urllib.parse import urlsplit
 
 import generated
 import pytest
@@ -14,25 +17,37 @@ from generated_encoders import BERT, RESNET, PmcClipWeights, write_wordpiece_fil
 from helpers import get_only_run, load_weights, read_json, start_process, wait_for_process
 from mirror_server import COMMIT, MirrorServer
 
+from dci_lightning.datamodules import VQARAD
 from dci_lightning.models.encoders import pmc_clip
 
 QUESTIONS_FILE, IMAGE_DIRECTORY = "VQA_RAD Dataset Public.json", "VQA_RAD Image Folder"
 TOKENIZER = "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract-fulltext"
 WEIGHTS_PATH = "/datasets/axiong/pmc_oa_beta/resolve/main/checkpoint.pt"
 VOCABULARY_PATH = f"/{TOKENIZER}/resolve/main/vocab.txt"
-# The command line, after it applies the JSON overrides in its first argument.
+# The command line, after it applies the JSON overrides in its environment. Lightning starts other ranks from this file.
 PROGRAM = """
-import json, sys
+import json, os
 from dci_lightning.cli import main
 from dci_lightning.datamodules import VQARAD
 from dci_lightning.models.encoders import pmc_clip
 
-for target, overrides in zip((VQARAD, pmc_clip), json.loads(sys.argv[1])):
+for target, overrides in zip((VQARAD, pmc_clip), json.loads(os.environ["TEST_OVERRIDES"])):
     for name, value in overrides.items():
         assert hasattr(target, name), name
         setattr(target, name, value)
-main(sys.argv[2:])
+main()
 """
+
+pytestmark = pytest.mark.slow
+
+
+def stream_archive(directory):
+    """A flat archive, as OSF writes it to a stream: each member's size follows its data."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(SimpleNamespace(write=buffer.write, flush=buffer.flush), "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in sorted(directory.iterdir()):
+            archive.write(path, path.name)
+    return buffer.getvalue()
 
 
 class Mirror(MirrorServer):
@@ -51,17 +66,23 @@ class Mirror(MirrorServer):
     def add_weights(self, resnet_config, bert_config):
         weights = PmcClipWeights(resnet_config, bert_config)
         self.files[WEIGHTS_PATH] = weights.write_checkpoint(self.directory / "checkpoint.pt").read_bytes()
+        self.redirected_paths.add(WEIGHTS_PATH)
         return weights
 
     def add_vqarad(self, directory):
-        archive = Path(shutil.make_archive(self.directory / "images", "zip", directory / IMAGE_DIRECTORY))
-        self.files["/questions"] = (directory / QUESTIONS_FILE).read_bytes()
-        self.files["/images"] = archive.read_bytes()
-        self.data_overrides |= {"questions_url": f"{self.url}/questions", "images_url": f"{self.url}/images"}
+        questions_url, images_url = urlsplit(VQARAD.questions_url), urlsplit(VQARAD.images_url)
+        self.files[questions_url.path] = (directory / QUESTIONS_FILE).read_bytes()
+        self.files[images_url.path] = stream_archive(directory / IMAGE_DIRECTORY)
+        self.redirected_paths.add(questions_url.path)
+        self.data_overrides["questions_url"] = self.url + questions_url.path
+        self.data_overrides["images_url"] = f"{self.url}{images_url.path}?{images_url.query}"
 
-    def start_fit(self):
-        program = [sys.executable, "-c", PROGRAM, json.dumps([self.data_overrides, self.encoder_overrides])]
-        return start_process("fit", "--config", "experiments/vqarad.yaml", "--trainer.max_steps=2", program=program)
+    def start_fit(self, *options):
+        (script := self.directory / "program.py").write_text(PROGRAM)
+        overrides = json.dumps([self.data_overrides, self.encoder_overrides])
+        with patch.dict(os.environ, TEST_OVERRIDES=overrides):
+            args = ["fit", "--config", "experiments/vqarad.yaml", "--trainer.max_steps=2", *options]
+            return start_process(*args, program=[sys.executable, script])
 
 
 @pytest.fixture
@@ -85,7 +106,7 @@ def small_weights(mirror):
         generated.write_file(directory / IMAGE_DIRECTORY / row["image_name"], generated.encode_image(index // 2))
     generated.write_file(directory / QUESTIONS_FILE, rows)
     mirror.add_vqarad(directory)
-    mirror.data_overrides["questions_sha256"] = hashlib.sha256(mirror.files["/questions"]).hexdigest()
+    mirror.data_overrides["questions_sha256"] = hashlib.sha256((directory / QUESTIONS_FILE).read_bytes()).hexdigest()
     mirror.data_overrides["published"] = {"train": 108, "test": 24}
     mirror.encoder_overrides = {"RESNET": RESNET, "BERT": BERT}
     return mirror.add_weights(RESNET, BERT)
@@ -110,6 +131,11 @@ def test_fit_downloads_everything_despite_rate_limits(mirror, small_weights):
     assert_trained_from(small_weights)
 
 
+def test_two_ranks_download_and_train(mirror, small_weights):
+    wait_for_process(mirror.start_fit("--trainer.devices=2"))
+    assert_trained_from(small_weights)
+
+
 def test_failed_weights_download_reports_its_cause(mirror, small_weights):
     mirror.pending_statuses["HEAD", WEIGHTS_PATH] = 403
     process = mirror.start_fit()
@@ -119,10 +145,11 @@ def test_failed_weights_download_reports_its_cause(mirror, small_weights):
 
 
 @pytest.mark.skipif("DCI_TEST_FULL_SIZE" not in os.environ, reason="takes minutes; set DCI_TEST_FULL_SIZE=1")
-def test_fit_at_full_size_on_real_data(mirror, real_data):
+@pytest.mark.parametrize("options", [[], ["--trainer.devices=2"]], ids=["default", "two_ranks"])
+def test_fit_at_full_size_on_real_data(mirror, real_data, options):
     mirror.add_vqarad(real_data / "vqa-rad")
     weights = mirror.add_weights(pmc_clip.RESNET, pmc_clip.BERT)
-    process = mirror.start_fit()
+    process = mirror.start_fit(*options)
     output = process.communicate(timeout=1800)[0]
     assert process.returncode == 0, output
     assert_trained_from(weights)

@@ -8,7 +8,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dci_lightning.models.batch import EncoderOutput
-from dci_lightning.models.encoders.base import BuiltinVisionEncoder, VisionEncoder, convert_to_feature_map, pool_feature_map
+from dci_lightning.models.encoders.base import (
+    BuiltinVisionEncoder,
+    VisionEncoder,
+    convert_to_feature_map,
+    pool_feature_map,
+)
 
 PAIR_KIND = "pair"
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
 
+import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
-from dci_lightning.utils.errors import UserError, require
+from dci_lightning.utils.errors import require
 from dci_lightning.utils.library_errors import convert_errors
 
 REPOSITORY = "axiong/pmc_oa_beta"
@@ -30,6 +33,12 @@ UNUSED_PREFIXES = (
     "text_encoder.embeddings.position_ids",
     "text_encoder.pooler.",
 )
+# checkpoint.pt includes the optimizer, whose learning rate is a float64 scalar, pickled under NumPy 1's module name.
+NUMPY_SCALAR_GLOBALS: list[Any] = [
+    (np.float64().__reduce__()[0], "numpy.core.multiarray.scalar"),
+    np.dtype,
+    np.dtypes.Float64DType,
+]
 EXPECTED_LAYOUT = (
     f"--model.encoders.pmc_clip_weights must name {CHECKPOINT_NAME}, or a directory with "
     "image_encoder(resnet50).pth, text_encoder.pth and text_projection_layer.pth."
@@ -110,11 +119,12 @@ def _read_components(path: Path, prefixes: Iterable[str]) -> dict[str, Tensor]:
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
     """The state_dict in a file, without DDP's prefix. A bare tensor gets the empty key."""
-    try:
-        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    with convert_errors(f"{path} could not be read", "If it is incomplete, download it again."):
+        try:
+            with torch.serialization.safe_globals(NUMPY_SCALAR_GLOBALS):
+                contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except UnpicklingError as error:
+            # torch's message advises an unsafe load. The error that it replaces names the rejected object.
+            raise error.__context__ or error from None
         state_dict = {"": contents} if isinstance(contents, Tensor) else contents.get("state_dict", contents)
         return {key.removeprefix("module."): value.detach() for key, value in state_dict.items()}
-    except PermissionError:
-        raise
-    except Exception as error:
-        raise UserError(f"{path} is damaged, or holds objects other than weights. Download it again.") from error

@@ -1,9 +1,18 @@
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers
-from generated_encoders import BERT, COMPONENT_FILES, QUESTIONS, RESNET, PmcClipWeights, write_wordpiece_files
+from generated_encoders import (
+    BERT,
+    COMPONENT_FILES,
+    QUESTIONS,
+    RESNET,
+    PmcClipWeights,
+    save_as_on_gpu,
+    write_wordpiece_files,
+)
 from torch.testing import assert_close
 
 from dci_lightning.models.encoders import load_text, load_vision, pmc_clip, rebuild_encoders
@@ -69,11 +78,28 @@ def test_missing_component_is_named(weights, tmp_path):
         load_encoders(tmp_path)
 
 
-@pytest.mark.parametrize("contents", [torch.nn.Linear(1, 1), [1], b"version https://git-lfs"])
-def test_file_without_plain_weights_is_rejected(weights, tmp_path, contents):
+def test_numpy_scalars_are_allowed_only_while_the_checkpoint_is_read(weights, tmp_path):
+    load_encoders(path := weights.write_checkpoint(tmp_path / "checkpoint.pt"))
+    assert set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) == {
+        "numpy.core.multiarray.scalar",
+        "numpy.dtype",
+    }
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (torch.nn.Linear(1, 1), "torch.nn.modules.linear.Linear"),
+        (np.zeros(2), "_reconstruct"),
+        (np.int64(1), "Int64DType"),
+        ([1], "'list' object"),
+        (b"version https://git-lfs", "mmap can only be used with files saved with"),
+    ],
+)
+def test_file_without_plain_weights_is_rejected_with_the_cause(weights, tmp_path, contents, cause):
     path = weights.write_components(tmp_path) / "text_encoder.pth"
-    path.write_bytes(contents) if isinstance(contents, bytes) else torch.save(contents, path)
-    with pytest.raises(UserError, match=r"text_encoder\.pth is damaged"):
+    path.write_bytes(contents) if isinstance(contents, bytes) else save_as_on_gpu(contents, path)
+    with pytest.raises(UserError, match=rf"text_encoder\.pth could not be read: .*{cause}"):
         load_encoders(tmp_path)
 
 
