@@ -96,7 +96,7 @@ class TensorBoardVisualizer(Callback):
         if (writer := _get_writer(trainer)) is not None:
             self._draw_figures(get_task(pl_module), writer, trainer.global_step)
 
-    def _draw_figures(self, task: DCITask, writer: SummaryWriter, step: int) -> None:
+    def _draw_figures(self, task: DCITask, writer: "SummaryWriter", step: int) -> None:
         start_time = time.monotonic()
         if len(task.model.network.visual_dictionary):
             crops = draw_prototype_crops(task.model, task.get_collator("train"))
@@ -105,7 +105,7 @@ class TensorBoardVisualizer(Callback):
             self._draw_samples(task.model, writer, step)
         self.next_drawing_time = time.monotonic() + TRAINING_TO_DRAWING_RATIO * max(time.monotonic() - start_time, 1)
 
-    def _draw_samples(self, model: DCI, writer: SummaryWriter, step: int) -> None:
+    def _draw_samples(self, model: DCI, writer: "SummaryWriter", step: int) -> None:
         records = [record for batch, _ in self.samples for record in batch.records]
         outputs = [output for _, output in self.samples]
         selection = slice(0, None, max(1, len(records) // SAMPLE_ANSWER_COUNT))

@@ -31,7 +31,7 @@ from dci_lightning.settings import EncoderSettings, NetworkSettings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
-GPU = [*SMALL, "--trainer.accelerator=gpu", "--trainer.devices=1", "--data.images=64"]
+GPU = [*SMALL, "--trainer.accelerator=gpu", "--trainer.devices=1", "--data.images=64", "--cuda_graphs=true"]
 FROZEN = ["--model.encoders.freeze_vision=true", "--model.encoders.freeze_text=true"]
 # Dropout draws depend on a tensor's shape.
 NO_DROPOUT = ["--model.network.dropout=0"]
@@ -172,17 +172,32 @@ def test_a_module_that_synchronizes_continues_eagerly():
     assert torch.equal(torch.rand(8, device="cuda"), expected_draws)
 
 
-@pytest.mark.parametrize("kind", [*VISION_TYPES, "pmc-clip", "timm:resnet18", "open_clip:ViT-B-32"])
-def test_every_vision_tower_can_be_replayed(kind):
-    if kind in VISION_TYPES:
-        transformers.AutoConfig.for_model(kind).save_pretrained(kind)
-        transformers.ViTImageProcessor().save_pretrained(kind)
-    encoder = encoders.load_vision(EncoderSettings(vision=kind, pretrained=False))
+@pytest.fixture(params=[*VISION_TYPES, "pmc-clip", "timm:resnet18", "open_clip:ViT-B-32"])
+def vision_name(request):
+    if request.param in VISION_TYPES:
+        # DINOv2's published size, from which its position embeddings are interpolated.
+        options = {"image_size": 518} if "dinov2" in request.param else {}
+        transformers.AutoConfig.for_model(request.param, **options).save_pretrained(request.param)
+        transformers.ViTImageProcessor().save_pretrained(request.param)
+    return request.param
+
+
+def test_every_vision_encoder_can_be_replayed(vision_name):
+    encoder = encoders.load_vision(EncoderSettings(vision=vision_name, pretrained=False))
     assert_replays(encoder, torch.randint(256, (2, 224, 224, 3), dtype=torch.uint8, device="cuda"))
 
 
+def test_default_settings_fine_tune_every_vision_encoder_to_identical_weights(vision_name):
+    args = [*GPU, "--cuda_graphs=false", "--trainer.precision=bf16-mixed", "--trainer.max_steps=2", "--data.images=16"]
+    args += [f"--model.encoders.vision={vision_name}", "--model.encoders.pretrained=false", "--model.encoders.grid=3"]
+    args += ["--model.network.decoder=text", *(["--model.encoders.text=pmc-clip"] if vision_name == "pmc-clip" else [])]
+    for root in ("first", "second"):
+        run_cli("fit", *args, f"--trainer.default_root_dir={root}")
+    assert_same_weights(*(get_only_run(root) / "last.ckpt" for root in ("first", "second")))
+
+
 @pytest.mark.parametrize("kind", [*TEXT_TYPES, "pmc-clip", "open_clip:ViT-B-32"])
-def test_every_text_tower_can_be_replayed(kind):
+def test_every_text_encoder_can_be_replayed(kind):
     if kind in TEXT_TYPES:
         config = {"model_type": kind, "num_hidden_layers": 1, "vocab_size": 100}
         tokenizer = train_word_tokenizer(QUESTIONS, 100)
