@@ -15,9 +15,10 @@ from dci_lightning.data.answers import is_yes_or_no
 from dci_lightning.data.records import QUESTION_CONFOUNDER, Record, Splits, merge_validation
 from dci_lightning.data.source import Collator
 from dci_lightning.datamodules.checks import check_records
-from dci_lightning.datamodules.confounders import assign_confounders
+from dci_lightning.datamodules.confounders import assign_confounders, check_stratum_count
 from dci_lightning.datamodules.folds import assign_group_folds, assign_value_folds
 from dci_lightning.datamodules.loading import LazyDataLoader, RecordDataset, VQACollator
+from dci_lightning.datamodules.ranges import divide_numeric_columns
 from dci_lightning.datamodules.readers.schema import normalize_column_name
 from dci_lightning.datamodules.samplers import (
     MAX_EVALUATION_QUESTIONS,
@@ -54,9 +55,9 @@ class VQADataModule(LightningDataModule):
         leave_out: For cross-validation, a metadata column, such as site. Each of its values is a fold.
         fold: With folds or leave_out, the fold that is the test split, from 1.
         train_on_validation: Merge the validation split into the training split. `fit --refit_from` sets this.
-        confounder_columns: Categorical columns to adjust for, such as [site]. `question` is its own answer prior.
+        confounder_columns: Columns to adjust for, such as [site, age]. `question` is its own answer prior.
         site_signature: Simulate two sites, A and B, of which B's images have this signature. `site` is then a column.
-        site_agreement: With site_signature, how often an answer is at its usual site in training and validation.
+        site_agreement: With simulated or subsampled sites, how often an answer is at its usual site before test.
         yes_no_only: Keep only the questions whose answer is yes or no.
         reverse_validation: With reverse_priors, whether validation is reversed as test is, or sampled like training.
     """
@@ -119,6 +120,8 @@ class VQADataModule(LightningDataModule):
         self._fold_ids: set[str] = set()
         # False lets prediction batches group questions by image, which encodes fewer images.
         self.predict_in_order = True
+        # Whether this is a source of a `Combined`, which then chooses the ranges and the training wordings.
+        self.is_source = False
         # Lines for the summary, and the invalid rows that the reader has found.
         self.notes: list[str] = []
         self.problems: list[str] = []
@@ -227,6 +230,18 @@ class VQADataModule(LightningDataModule):
             test = [replace(record, subset="") for record in test]
         return {"train": train, "val": val, "test": test}
 
+    def reword_training_record(self, record: Record) -> Record:
+        """Return the record as training asks it. Validation rows keep their wording in a refit."""
+        return record
+
+    def _finalize_splits(self, splits: Splits) -> Splits:
+        records = [record for split_records in splits.values() for record in split_records]
+        # The folds of a cross-validation divide one training split, and their results are pooled by group.
+        reference_records = splits.get("train", records) if self.fold is None else records
+        self.notes += divide_numeric_columns(records, reference_records, [self.leave_out])
+        check_stratum_count(splits.get("train", []))
+        return splits | {name: [*map(self.reword_training_record, splits[name])] for name in splits.keys() & {"train"}}
+
     def validate_records(self, splits: Splits) -> Splits:
         problems, self.problems = self.problems, []
         check_records([record for records in splits.values() for record in records], self.variant, problems)
@@ -256,6 +271,8 @@ class VQADataModule(LightningDataModule):
         if self.site_signature:
             splits = simulate_sites(splits, self.site_signature, self.site_agreement, self.split_seed)
         splits = assign_confounders(splits, self.confounder_columns, bool(self.site_signature))
+        if not self.is_source:
+            splits = self._finalize_splits(splits)
         if self.train_on_validation and "train" in splits:
             splits = merge_validation(splits)
         is_complete = self.fold is None and not self.yes_no_only

@@ -1,6 +1,7 @@
 """Joint training on several data sets."""
 
 from dataclasses import replace
+from functools import cached_property
 from itertools import permutations
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ class Combined(VQADataModule):
             source.group_columns += [column for column in self.group_columns if column not in source.group_columns]
             source.stratum_columns += [column for column in self.stratum_columns if column != SOURCE_COLUMN]
             source.allow_overlap |= self.allow_overlap
+            source.is_source = True
             if isinstance(source, Benchmark):
                 validate_columns(source.title, source.group_columns, source.metadata_columns)
                 source.root = source.root or (root and str(Path(root, source.directory_name)))
@@ -63,6 +65,13 @@ class Combined(VQADataModule):
             for record in (record for records in splits.values() for record in records):
                 record.confounders = record.confounders | {SOURCE_COLUMN: record.metadata[SOURCE_COLUMN]}
         return splits
+
+    def reword_training_record(self, record: Record) -> Record:
+        return self._sources_by_title[record.metadata[SOURCE_COLUMN]].reword_training_record(record)
+
+    @cached_property
+    def _sources_by_title(self) -> dict[str, VQADataModule]:
+        return {source.title: source for source in self.sources}
 
     def validate_records(self, splits: Splits) -> Splits:
         """The sources have validated their records."""

@@ -1,14 +1,17 @@
 """Completion and validation of `Record.confounders`."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dci_lightning.data.records import QUESTION_CONFOUNDER, Splits
+from dci_lightning.data.records import QUESTION_CONFOUNDER, Record, Splits
 from dci_lightning.datamodules.readers.metadata import MISSING_VALUE
 from dci_lightning.datamodules.sites import SITE_COLUMN
 from dci_lightning.utils.errors import require, summarize_items
 
 MAX_STRATUM_COUNT = 256
+# A smaller stratum does not count towards the limit, as the estimator pools it.
+MIN_COUNTED_IMAGES = 20
 
 
 def assign_confounders(splits: Splits, columns: Sequence[str], has_simulated_sites: bool) -> Splits:
@@ -30,10 +33,15 @@ def assign_confounders(splits: Splits, columns: Sequence[str], has_simulated_sit
             f"--data.confounder_columns names {column!r}, which is absent or empty in {summarize_items(origins)}. "
             "Every training and validation row requires a value, which may be `unknown`.",
         )
-    stratum_count = len({tuple(record.confounders.values()) for record in records})
+    return results
+
+
+def check_stratum_count(records: Sequence[Record]) -> None:
+    samples = {(tuple(record.confounders.values()), record.image_hash) for record in records if record.confounders}
+    image_counts = Counter(stratum for stratum, _ in samples)
+    stratum_count = sum(count >= MIN_COUNTED_IMAGES for count in image_counts.values())
     require(
         stratum_count <= MAX_STRATUM_COUNT,
-        f"--data.confounder_columns {list(columns)} gives {stratum_count:,} strata, and the limit is "
-        f"{MAX_STRATUM_COUNT}. The columns must be categorical: divide a measurement such as age into a few ranges.",
+        f"--data.confounder_columns gives {stratum_count:,} strata of at least {MIN_COUNTED_IMAGES} images, and the "
+        f"limit is {MAX_STRATUM_COUNT}. Declare fewer columns, or merge some of their values.",
     )
-    return results

@@ -13,6 +13,7 @@ from dci_lightning.imaging.signatures import SIGNATURE_VERSION, Signature, apply
 from dci_lightning.utils.files import compute_hash, get_cache_directory, guard_cache_write, write_atomically
 
 SITE_COLUMN = "site"
+USUAL_SITE_COLUMN = "site_is_usual"
 # Site A has the original images.
 SITES = ("A", "B")
 
@@ -28,7 +29,7 @@ def simulate_sites(splits: Splits, signature: Signature, agreement: float, seed:
 
     def place_record(record: Record, site: int) -> Record:
         usual_site = usual_sites.get(normalize_text(record.answer), 0)
-        metadata = {SITE_COLUMN: SITES[site], "site_is_usual": "yes" if site == usual_site else "no"}
+        metadata = {SITE_COLUMN: SITES[site], USUAL_SITE_COLUMN: "yes" if site == usual_site else "no"}
         return replace(record, metadata=record.metadata | metadata)
 
     def draw_site(record: Record) -> int:

@@ -9,11 +9,14 @@ from dci_lightning.data.records import Record, Splits
 from dci_lightning.datamodules.base import VQADataModule
 from dci_lightning.datamodules.readers.answers import AnswerLists, find_contradictions
 from dci_lightning.datamodules.readers.columns import ColumnMapping
+from dci_lightning.datamodules.readers.labels import LabelReader, UncertainLabels
 from dci_lightning.datamodules.readers.objects import read_dataset
+from dci_lightning.datamodules.readers.path_patients import compile_patient_pattern
 from dci_lightning.datamodules.readers.records import RecordReader
 from dci_lightning.datamodules.readers.rows import READERS, read_unvalidated_rows
-from dci_lightning.datamodules.readers.schema import Row, Schema
+from dci_lightning.datamodules.readers.schema import DECOMPRESSORS, Row, Schema
 from dci_lightning.datamodules.readers.split_column import parse_split
+from dci_lightning.datamodules.readers.wordings import Wordings, sample_wording
 from dci_lightning.datamodules.splits import get_patient_groups, require_patients, split_by_group
 from dci_lightning.utils.errors import UserError, get_first_line, require, summarize_items
 from dci_lightning.utils.hub import HUB_NAME
@@ -23,7 +26,7 @@ UNDIVIDED = ""
 
 
 class Table(VQADataModule):
-    """A table with the columns image, question and answer.
+    """A table with the columns image, question and answer, or with an image column and labels.
 
     Args:
         table: A CSV, TSV, JSON, JSONL, Parquet or xlsx file, or a Hub data set as OWNER/NAME.
@@ -36,6 +39,13 @@ class Table(VQADataModule):
         test_table: The test file, when each split has its own file.
         answer_separator: Separates the accepted answers in one cell: hash for #, other text such as ';', or none.
         answer_lists: What a list of answers means: alternatives that are each correct, or one set-valued answer.
+        patient_pattern: A regular expression that finds the patient in an image's path, as its first group if any.
+        label_columns: Columns to make questions from. Each holds 1 and 0, categories, or lists of findings.
+        label_separator: Separates the findings in one cell of a label column, such as '|'.
+        question_templates: The question about a label, such as {Edema: "Is there edema?"}. In a list, the further
+            questions are paraphrases for training.
+        uncertain_labels: What the label -1 means. With ignore, it is not asked about.
+        vary_wording: Whether training questions about labels include paraphrases and negations.
     """
 
     # The settings that hold file system paths. A table may also be a Hub name.
@@ -52,6 +62,12 @@ class Table(VQADataModule):
         test_table: str | None = None,
         answer_separator: str | None = None,
         answer_lists: AnswerLists | None = None,
+        patient_pattern: str | None = None,
+        label_columns: list[str] | None = None,
+        label_separator: str | None = None,
+        question_templates: dict[str, str | list[str]] | None = None,
+        uncertain_labels: UncertainLabels | bool | None = None,
+        vary_wording: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -67,6 +83,22 @@ class Table(VQADataModule):
         self.root = Path(root).expanduser() if root else None
         self.mapping = ColumnMapping(columns or {})
         self.test_share, self.answer_separator, self.answer_lists = test_share, answer_separator, answer_lists
+        require(
+            not patient_pattern or "patient" not in self.mapping.explicit_columns,
+            "patient_pattern cannot be combined with a patient in --data.columns.",
+        )
+        self.patient_pattern = compile_patient_pattern(patient_pattern) if patient_pattern else None
+        # YAML reads an unquoted yes or no as a boolean.
+        if isinstance(uncertain_labels, bool):
+            uncertain_labels = "yes" if uncertain_labels else "no"
+        require(
+            label_columns or not (label_separator or question_templates or uncertain_labels),
+            "label_separator, question_templates and uncertain_labels require --data.label_columns.",
+        )
+        self.label_columns, self.label_separator = label_columns or [], label_separator
+        self.question_templates, self.uncertain_labels = question_templates or {}, uncertain_labels
+        self.vary_wording = vary_wording
+        self._wordings: dict[str, Wordings] = {}
 
     @property
     def variant(self) -> str:
@@ -75,6 +107,7 @@ class Table(VQADataModule):
     def read_splits(self) -> Splits:
         reader = self._read_tables(require_answers=True)
         self.notes += reader.notes
+        self._wordings = reader.labels.wordings if reader.labels and self.vary_wording else {}
         splits: Splits = {}
         for split, record in zip(reader.splits, reader.records, strict=True):
             splits.setdefault(split, []).append(record)
@@ -97,6 +130,19 @@ class Table(VQADataModule):
                 self.notes.append(f"Not checked for patient overlap, as it is empty: {summarize_items(origins)}.")
         return super().complete_splits(splits)
 
+    def reword_training_record(self, record: Record) -> Record:
+        wordings = self._wordings.get(record.finding)
+        return sample_wording(record, wordings, self.split_seed) if wordings else record
+
+    def read_table(self, source: str, schema: Schema) -> Iterator[Row]:
+        """Return the rows of a file, or of a Hub data set."""
+        path = Path(source).expanduser()
+        if path.is_dir():
+            return _read_hub_rows(str(path), schema)
+        if HUB_NAME.fullmatch(source) and path.suffix.lower() not in (*READERS, *DECOMPRESSORS) and not path.exists():
+            return _read_hub_rows(source, schema)
+        return read_unvalidated_rows(path, schema)
+
     def get_records(self, split: str) -> list[Record]:
         return self._prediction_records if split == "predict" else super().get_records(split)
 
@@ -105,6 +151,7 @@ class Table(VQADataModule):
         return self.validate_records({"all": self._read_tables(require_answers=False).records})["all"]
 
     def _read_tables(self, require_answers: bool) -> RecordReader:
+        labels = LabelReader(self.label_columns, self.label_separator, self.question_templates, self.uncertain_labels)
         reader = RecordReader(
             self.mapping,
             self.root,
@@ -113,19 +160,16 @@ class Table(VQADataModule):
             self.answer_lists,
             require_answers,
             self.stratum_columns,
+            labels if self.label_columns else None,
+            self.patient_pattern,
         )
-        schema = self.mapping.create_schema(require_answers)
+        schema = self.mapping.create_schema(require_answers, list(labels.names))
         for split, source in self.sources.items():
-            path = Path(source).expanduser()
-            is_hub_name = HUB_NAME.fullmatch(source) and path.suffix.lower() not in READERS and not path.exists()
-            if path.is_dir() or is_hub_name:
-                rows = _read_hub_rows(source if is_hub_name else str(path), schema)
-            else:
-                rows = read_unvalidated_rows(path, schema)
+            path, rows = Path(source).expanduser(), self.read_table(source, schema)
             if len(self.sources) > 1:
                 rows = _add_file_name(rows, path.name)
             reader.add_table(path.name, path if path.is_dir() else path.parent, rows, split)
-        self.problems += reader.finalize_records()
+        self.problems += reader.finalize_records(self.variant)
         return reader
 
 

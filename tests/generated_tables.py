@@ -61,3 +61,45 @@ def write_slake_with_modalities(directory):
     for path in directory.glob("imgs/*/detection.json"):
         generated.write_file(path, [{"Liver": [12, 10, 24, 20]}, {"Spleen": [2, 4, 16, 12]}])
     return directory
+
+
+def write_ham10000(directory, image_count=240):
+    """The authors' layout: images in two directories. A lesion has two images, and the four sources alternate."""
+    sources, diagnoses = ("vidir_modern", "rosendahl", "vidir_modern", "rosendahl", "vienna_dias"), ("nv", "mel", "bkl")
+    rows = []
+    for index in range(image_count):
+        name, lesion = f"ISIC_{index:07}", index // 2
+        generated.write_file(
+            directory / f"HAM10000_images_part_{index % 2 + 1}/{name}.jpg", generated.encode_image(index)
+        )
+        row = {"lesion_id": f"HAM_{lesion:07}", "image_id": name, "dx": diagnoses[lesion % 3], "dx_type": "histo"}
+        rows.append(row | {"age": f"{lesion % 17 * 5}.0" if lesion else "", "dataset": sources[lesion % 5]})
+    generated.write_file(directory / "HAM10000_metadata.csv", encode_delimited(rows))
+    return directory
+
+
+def write_chestxray14(directory, image_count=48):
+    """The layout of the published archives, whose header ends with a comma. A patient has three images."""
+    lines = ["Image Index,Finding Labels,Follow-up #,Patient ID,View Position,OriginalImage[Width,Height],"]
+    for index in range(image_count):
+        name, labels = f"{index // 3:08}_{index % 3:03}.png", ("No Finding", "Effusion|Mass", "No Finding", "Mass")
+        generated.write_file(
+            directory / f"images_00{index % 2 + 1}/images/{name}", generated.encode_image(index, "PNG")
+        )
+        lines.append(f"{name},{labels[index % 4]},{index % 3},{index // 3},{('AP', 'PA')[index // 4 % 2]},2048,2500,")
+    generated.write_file(directory / "Data_Entry_2017.csv", "\n".join(lines).encode())
+    return directory
+
+
+def write_chexpert(directory, findings):
+    """Paths start with the archive's name. Every finding cycles through positive, negative, uncertain and empty."""
+    for split, indices in (("train", range(40)), ("valid", range(40, 48))):
+        rows = []
+        for index in indices:
+            path = f"{split}/patient{index // 4:05}/study{index % 4 + 1}/view1_frontal.jpg"
+            generated.write_file(directory / path, generated.encode_image(index))
+            row = {"Path": f"CheXpert-v1.0-small/{path}", "Frontal/Lateral": ("Frontal", "Lateral")[index % 2]}
+            row |= {"AP/PA": ("AP", "")[index % 2], "No Finding": ""}
+            rows.append(row | dict.fromkeys(findings, ("1.0", "0.0", "-1.0", "")[index % 4]))
+        generated.write_file(directory / f"{split}.csv", encode_delimited(rows))
+    return directory

@@ -75,7 +75,7 @@ def read_choices(row: Row, columns: Sequence[str]) -> dict[str, str]:
         choices = {key.lower(): convert_to_text(value, "choice") for key, value in cell.items()}
     elif (items := parse_list(cell)) is not None:
         labels = [*ascii_lowercase, *map(str, range(len(items)))]
-        choices = {label: convert_to_text(item, "choice") for label, item in zip(labels, items, strict=False)}
+        choices = dict(map(_parse_choice, labels, items))
     elif row.get_text(columns[0]):
         raise RowError(
             f"the {columns[0]} cell is not a list such as ['left', 'right']; "
@@ -93,6 +93,14 @@ def read_choices(row: Row, columns: Sequence[str]) -> dict[str, str]:
     return choices | {
         letter: match[3] for letter, match in labeled.items() if match[2] == ":" or len(labeled) == len(choices)
     }
+
+
+def _parse_choice(label: str, item: object) -> tuple[str, str]:
+    """Return a list item's label and text. An object such as {letter: A, content: left} may have its own label."""
+    if isinstance(item, dict):
+        label = next((str(item[key]).lower() for key in ("letter", "label", "key") if item.get(key)), label)
+        item = next((item[key] for key in ("content", "text", "value", "option") if key in item), item)
+    return label, convert_to_text(item, "choice")
 
 
 def find_boolean_spellings(records: Sequence[Record]) -> list[tuple[Record, str]]:

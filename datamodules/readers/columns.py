@@ -1,6 +1,6 @@
 """Map a table's own column names to the fields of a record."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from dci_lightning.datamodules.readers.lists import CONVERSATION_COLUMNS
 from dci_lightning.datamodules.readers.patients import find_patient_column
@@ -11,7 +11,7 @@ from dci_lightning.utils.errors import require
 FIELD_COLUMNS = {
     "image": (
         "image", "image_path", "figure_path", "image_name", "img_name", "image_file", "image_url", "images",
-        "image_id", "img_id", "imageid",
+        "image_id", "img_id", "imageid", "image_index", "isic_id", "dicom_id", "path",
     ),
     "question": ("question", *CONVERSATION_COLUMNS),
     "answer": ("answer", "gt_answer", "answers", *CONVERSATION_COLUMNS),
@@ -20,14 +20,15 @@ FIELD_COLUMNS = {
     "patient": ("patient",),
     "answer_type": ("answer_type",),
     "question_type": ("question_type",),
-    "id": ("id",),
+    "id": ("id", "question_id", "qid"),
     # Boxes have several conventions, so a column is read only if it is mapped.
     "box": (),
 }  # fmt: skip
 REQUIRED_FIELDS = ("image", "question", "answer")
 MISSING_COLUMN_HINT = (
     "Rename them, or map them with --data.columns, such as '{image: file, answer: label}'. "
-    "If the file has no header row, give positions: '{image: 1, question: 2, answer: 3}'."
+    "If the file has no header row, give positions: '{image: 1, question: 2, answer: 3}'. "
+    "For a table of labels instead of questions, name them with --data.label_columns."
 )
 
 
@@ -51,15 +52,18 @@ class ColumnMapping:
             f"--data.columns must have either column names or positions, but it has both: {columns}.",
         )
 
-    def create_schema(self, require_answers: bool) -> Schema:
+    def create_schema(self, require_answers: bool, label_columns: Sequence[str] = ()) -> Schema:
         explicit = self.explicit_columns
-        required_fields = [*REQUIRED_FIELDS, *explicit] if require_answers else ["image", "question"]
+        required_fields = ["image"] if label_columns else ["image", "question"]
+        if require_answers:
+            required_fields += [*explicit] if label_columns else ["answer", *explicit]
         required_columns = [
             (explicit[name],) if name in explicit else FIELD_COLUMNS[name]
             for name in dict.fromkeys(required_fields)
             if explicit.get(name, name)
         ]
-        return Schema(required_columns, self.positions, ("split", "patient", "patient_id", "id"), MISSING_COLUMN_HINT)
+        non_empty_columns = ("split", "patient", "patient_id", "id")
+        return Schema(required_columns, self.positions, non_empty_columns, MISSING_COLUMN_HINT, label_columns)
 
     def resolve_columns(self, columns: Collection[str]) -> dict[str, str]:
         """Return the column of each field in a table with `columns`. A field without one is omitted."""

@@ -1,6 +1,8 @@
 """Resolve an image cell, which holds a path, an identifier, a URL or the image itself, to a file."""
 
 import base64
+import filecmp
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,8 +11,9 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
+from dci_lightning.datamodules.readers.columns import FIELD_COLUMNS
 from dci_lightning.datamodules.readers.lists import parse_list
-from dci_lightning.datamodules.readers.schema import InvalidCell, Row, RowError
+from dci_lightning.datamodules.readers.schema import InvalidCell, Row, RowError, format_columns
 from dci_lightning.imaging.embedded import store_embedded_image
 from dci_lightning.utils.errors import UserError, quote_cell, summarize_items
 
@@ -31,7 +34,9 @@ def extract_embedded_image(cell: object) -> object:
             return InvalidCell(f"is a list of {len(items)}, but a question must have one image")
         cell = items[0] if items else None
     if isinstance(cell, dict):
-        cell = cell.get("bytes") or cell.get("path")
+        if not (keys := [key for key in ("bytes", "path", *FIELD_COLUMNS["image"], "url") if key in cell]):
+            return InvalidCell(f"is an object without bytes or a path (its keys are {format_columns(cell)})")
+        cell = next(filter(None, map(cell.get, keys)), None)
     if isinstance(cell, str) and len(cell) > 56:
         if match := _BASE64_START.match(cell):
             try:
@@ -58,10 +63,22 @@ def resolve_index_references(rows: Iterable[Row], column: str) -> None:
 
 
 class ImageResolver:
-    """Finds image files under `root`. A path with no match is returned as it is, for validation to report."""
+    """Finds image files under `root`. A path with no match is returned as it is, for validation to report.
 
-    def __init__(self, root: Path) -> None:
+    Args:
+        root: The directory that paths are relative to.
+        cells: The table's image cells. Only if none is the path of a file are paths with an extension searched for,
+            so that a mask or thumbnail with the same name never replaces one missing image.
+
+    Attributes:
+        relocation: The first path that was found by that search, and its file.
+    """
+
+    def __init__(self, root: Path, cells: Iterable[object] = ()) -> None:
         self.root = root
+        paths = (root / cell.strip().replace("\\", "/") for cell in cells if isinstance(cell, str))
+        self._is_relocated = not any(map(os.path.isfile, paths))
+        self.relocation: tuple[str, Path] | None = None
         self._paths: dict[str, Path] = {}
         self._directory_indices: dict[Path, dict[str, list[Path]]] = {}
         self._url_by_path: dict[Path, str] = {}
@@ -79,6 +96,10 @@ class ImageResolver:
 
     def _resolve_path(self, text: str) -> Path:
         path = self.root / text.replace("\\", "/")
+        if path.suffix.lower() in IMAGE_SUFFIXES and self._is_relocated:
+            if match := self._find_relocated_file(text, path):
+                self.relocation = self.relocation or (text, match)
+            return match or path
         if path.suffix.lower() in IMAGE_SUFFIXES or path.is_file():
             return path
         if path.parent not in self._directory_indices:
@@ -87,6 +108,13 @@ class ImageResolver:
         if not matches and path.parent == self.root:
             matches = self._recursive_index.get(path.name)
         return self._get_only_match(text, matches) if matches else path
+
+    def _find_relocated_file(self, text: str, path: Path) -> Path | None:
+        """A path may start with the root's own name. A name may be in a subdirectory, or have another extension."""
+        if remainder := text.replace("\\", "/").partition("/")[2]:
+            return self.root / remainder if (self.root / remainder).is_file() else None
+        matches = self._recursive_index.get(path.name) or self._recursive_index.get(path.stem)
+        return self._get_only_match(text, matches) if matches else None
 
     def _resolve_url(self, url: str, location: str) -> Path:
         """Return the file whose path shares the most trailing components with the URL."""
@@ -105,10 +133,10 @@ class ImageResolver:
         return path
 
     def _get_only_match(self, text: str, matches: list[Path]) -> Path:
-        if len(matches) > 1:
+        if not all(filecmp.cmp(matches[0], other, shallow=False) for other in matches[1:]):
             names = summarize_items(sorted(map(str, matches)), limit=2)
             raise RowError(f"the image {quote_cell(text)} matches several files ({names}); give its full path")
-        return matches[0]
+        return min(matches)
 
     @cached_property
     def _recursive_index(self) -> dict[str, list[Path]]:

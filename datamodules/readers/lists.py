@@ -9,17 +9,22 @@ from dci_lightning.datamodules.readers.schema import Row
 
 # LLaVA-Med's published files have the second spelling.
 CONVERSATION_COLUMNS = ("conversations", "conversatons")
-_IMAGE_TAG = re.compile(r"\s*<image>\s*")
+_IMAGE_TAG = re.compile(r"\s*<image(?:[ _]?\d+)?>\s*")
 _QUESTION_ROLES = ("human", "user")
 _ANSWER_ROLES = ("gpt", "assistant")
 
 
 def parse_list(value: object) -> list[object] | None:
     """Return a list cell's items, or None for any other cell. A text format holds a list as ['a', 'b']."""
-    if isinstance(value, str) and value.startswith(("['", '["', "[]")):
+    if isinstance(value, str) and value.startswith(("['", '["', "[{", "[]")):
         with suppress(ValueError, SyntaxError, TypeError):
             value = ast.literal_eval(value)
     return value if isinstance(value, list) else None
+
+
+def remove_image_tags(question: str) -> str:
+    """Remove the placeholders that mark the image's position in a prompt."""
+    return _IMAGE_TAG.sub(" ", question).strip() if "<image" in question else question
 
 
 def expand_conversations(rows: Iterable[Row]) -> Iterator[Row]:
@@ -33,7 +38,7 @@ def expand_conversations(rows: Iterable[Row]) -> Iterator[Row]:
         if not pairs:
             yield Row(row.origin, row.cells, "the conversation must alternate between human and gpt turns")
         for number, (question, answer) in enumerate(pairs, 1):
-            cells = row.cells | {"question": _IMAGE_TAG.sub(" ", question), "answer": answer}
+            cells = row.cells | {"question": question, "answer": answer}
             if len(pairs) > 1 and isinstance(identifier := cells.get("id"), str | int):
                 cells["id"] = f"{identifier}-{number}"
             yield Row(row.origin if len(pairs) == 1 else f"{row.origin} turn {number}", cells, row.problem)

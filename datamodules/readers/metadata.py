@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from dci_lightning.data.records import Record
 from dci_lightning.datamodules.readers.schema import format_columns, normalize_column_name
@@ -27,11 +27,8 @@ def select_metadata(records: Sequence[Record], group_columns: Sequence[str], con
     spellings = {}
     group_columns, confounder_columns = ([*map(normalize_column_name, c)] for c in (group_columns, confounder_columns))
     for column in (*group_columns, *confounder_columns):
-        counts = Counter(record.metadata.get(column, "") for record in records)
-        preferred = {"": MISSING_VALUE}
-        for value in sorted(counts, key=lambda value: (-counts[value], value)):
-            preferred.setdefault(_normalize_value(value), " ".join(value.split()))
-        spellings[column] = {value: preferred[_normalize_value(value)] for value in counts}
+        unified = unify_spellings(record.metadata.get(column, "") for record in records)
+        spellings[column] = {value: spelling or MISSING_VALUE for value, spelling in unified.items()}
     for record in records:
         if spellings or record.metadata:
             values = {column: spelling[record.metadata.get(column, "")] for column, spelling in spellings.items()}
@@ -41,3 +38,11 @@ def select_metadata(records: Sequence[Record], group_columns: Sequence[str], con
 
 def _normalize_value(value: str) -> str:
     return "".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".")
+
+
+def unify_spellings(values: Iterable[str], normalize: Callable[[str], str] = _normalize_value) -> dict[str, str]:
+    """Map each value to the most frequent of the values that normalize to the same text."""
+    counts, preferred = Counter(values), {"": ""}
+    for value in sorted(counts, key=lambda value: (-counts[value], value)):
+        preferred.setdefault(normalize(value), " ".join(value.split()))
+    return {value: preferred[normalize(value)] for value in counts}

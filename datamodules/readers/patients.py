@@ -87,7 +87,7 @@ def check_unused_columns(
             for row, group in zip(rows, groups, strict=True)
             if isinstance(value := row.cells.get(column), str | int | float)
         }
-        if is_named or _has_identifier_values(column, links):
+        if is_named or has_identifier_values(column, links):
             links = {(patient, group) for value, group in links if (patient := _canonicalize_leniently(value))}
             if len({patient for patient, _ in links}) < len(links):
                 suspects.append(column)
@@ -99,7 +99,7 @@ def check_unused_columns(
     )
 
 
-def _has_identifier_values(column: str, links: set[tuple[str, object]]) -> bool:
+def has_identifier_values(column: str, links: set[tuple[str, object]]) -> bool:
     """Whether a column has one value for each image, and many distinct values that are formatted as identifiers."""
     links = {link for link in links if link[0]}
     values, image_count = {value for value, _ in links}, len({image for _, image in links})

@@ -1,5 +1,6 @@
 """Convert the rows of a user's tables to records."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,17 +12,21 @@ from dci_lightning.datamodules.readers import answers
 from dci_lightning.datamodules.readers.boxes import read_boxes
 from dci_lightning.datamodules.readers.columns import FIELD_COLUMNS, ColumnMapping
 from dci_lightning.datamodules.readers.images import ImageResolver, extract_embedded_image, resolve_index_references
-from dci_lightning.datamodules.readers.lists import expand_conversations
+from dci_lightning.datamodules.readers.labels import LabelCell, LabelReader
+from dci_lightning.datamodules.readers.lists import expand_conversations, remove_image_tags
 from dci_lightning.datamodules.readers.metadata import select_metadata, validate_columns
+from dci_lightning.datamodules.readers.path_patients import find_path_patients
 from dci_lightning.datamodules.readers.patients import canonicalize_patient, check_unused_columns
 from dci_lightning.datamodules.readers.schema import InvalidCell, Row, RowError, normalize_column_name
 from dci_lightning.datamodules.readers.split_column import find_split_column, parse_split
-from dci_lightning.utils.errors import quote_cell, require, summarize_items
+from dci_lightning.utils.errors import quote_cell, raise_if_problems, require, summarize_items
 
 DITTO_MARKS = frozenset(['"', "''", "”", "〃"])
 BINARY_CELL = InvalidCell("is binary data, not text")
 # The key of a field that has no column. Header cells cannot have it, because they are stripped.
 NO_COLUMN = " "
+# Without a patient, a split at least keeps the images of one lesion together.
+LESION_COLUMN = "lesion_id"
 
 
 class RecordReader:
@@ -35,6 +40,8 @@ class RecordReader:
         answer_separator: The setting of `Table`.
         answer_lists: The setting of `Table`.
         require_answers: False for prediction, which needs neither answers nor splits.
+        labels: For a table of labels, what converts them to questions.
+        patient_pattern: The setting of `Table`.
 
     Attributes:
         records: The records so far, in row order.
@@ -51,7 +58,11 @@ class RecordReader:
         answer_lists: answers.AnswerLists | None,
         require_answers: bool,
         confounder_columns: Sequence[str] = (),
+        labels: LabelReader | None = None,
+        patient_pattern: re.Pattern[str] | None = None,
     ) -> None:
+        self.labels, self.patient_pattern = labels, patient_pattern
+        self._label_cells: list[list[LabelCell]] = []
         self.mapping, self.root, self.require_answers = mapping, root, require_answers
         self.group_columns = [normalize_column_name(name) for name in group_columns]
         self.confounder_columns = confounder_columns
@@ -70,8 +81,9 @@ class RecordReader:
         fields = self.mapping.resolve_columns(columns)
         validate_columns(source, self.group_columns, dict.fromkeys([*columns, *fields]))
         resolve_index_references(rows, fields.get("image", NO_COLUMN))
-        choice_columns = self._find_choice_columns(columns, fields)
-        used_columns = {*fields.values(), *choice_columns, *FIELD_COLUMNS["image"]}
+        choice_columns = [] if self.labels else self._find_choice_columns(columns, fields)
+        label_columns = self.labels.names if self.labels else {}
+        used_columns = {*fields.values(), *choice_columns, *label_columns, *FIELD_COLUMNS["image"]}
         unused_columns = [column for column in columns if column not in used_columns]
         if self.require_answers and not file_split:
             self._infer_split_column(source, rows, unused_columns, fields)
@@ -81,26 +93,47 @@ class RecordReader:
         prefer_letter = bool(choice_columns) and 2 * sum(
             is_choice_letter(str(row.cells.get(fields["answer"])).strip()) for row in rows
         ) > len(rows)
-        resolver = ImageResolver(self.root or directory)
-        valid_rows, groups = [], []
+        resolver = ImageResolver(self.root or directory, (row.cells.get(fields["image"]) for row in rows))
+        valid_rows, records = [], []
         for row in rows:
             self._row_count += 1
             try:
                 record = self._create_record(row, fields, resolver, choice_columns, prefer_letter)
                 split = self._read_split(row, fields["split"], file_split) if self.require_answers else ""
+                if self.labels:
+                    self._label_cells.append(self.labels.read_cells(row))
             except RowError as error:
                 self._origins_by_problem[error.reason].append(row.origin)
                 continue
-            self.records.append(record)
+            records.append(record)
             self.splits.append(split)
             valid_rows.append(row)
-            groups.append(record.patient or record.image)
-        if self.require_answers and "patient" not in self.mapping.explicit_columns:
+        self.records += records
+        if resolver.relocation:
+            self.notes.append(
+                "No image of {} is at its stated path. {} is read from {}.".format(source, *resolver.relocation)
+            )
+        if records and self.require_answers and "patient" not in self.mapping.explicit_columns:
+            has_patient_column = any(record.patient for record in records)
+            if self.patient_pattern or not has_patient_column:
+                self._infer_patients(source, valid_rows, records, fields["image"])
             unused_columns = [column for column in unused_columns if column != fields["split"]]
-            has_patient_column = any(isinstance(group, str) for group in groups)
+            groups = [record.patient or record.image for record in records]
             check_unused_columns(source, valid_rows, groups, unused_columns, has_patient_column)
 
-    def finalize_records(self) -> list[str]:
+    def _infer_patients(self, source: str, rows: Sequence[Row], records: Sequence[Record], image_column: str) -> None:
+        paths = [cell if isinstance(cell := row.cells.get(image_column), str) else "" for row in rows]
+        if patients := find_path_patients(source, paths, self.patient_pattern):
+            self.notes.append(f"The patients of {source} are read from its image paths.")
+        elif all(patients := [canonicalize_patient(row.get_text(LESION_COLUMN)) for row in rows]):
+            self.notes.append(f"{source} names no patients, so {LESION_COLUMN} identifies them.")
+        else:
+            return
+        for record, patient in zip(records, patients, strict=True):
+            record.patient = patient
+            record.metadata |= {"patient": patient} if "patient" in record.metadata else {}
+
+    def finalize_records(self, source: str) -> list[str]:
         """Apply the steps that depend on all rows, and return the problems, one for each cause."""
         select_metadata(self.records, self.group_columns, self.confounder_columns)
         if respelled := answers.find_boolean_spellings(self.records):
@@ -114,7 +147,16 @@ class RecordReader:
             pairs = zip(self.records, self.splits, strict=True)
             self._origins_by_problem["the split is empty"] += [record.origin for record, split in pairs if not split]
         problems = [f"{summarize_items(origins)}: {reason}" for reason, origins in self._origins_by_problem.items()]
-        return self._find_duplicate_ids() + problems
+        problems = self._find_duplicate_ids() + problems
+        if self.labels:
+            # An invalid row may be the only one that shows a column's kind.
+            raise_if_problems(problems, source)
+            questions = self.labels.create_questions(self.records, self._label_cells, not self.require_answers)
+            if unlabeled_count := questions.count([]):
+                self.notes.append(f"{unlabeled_count:,} row(s) have no label, and so no question.")
+            self.splits = [split for split, records in zip(self.splits, questions, strict=True) for _ in records]
+            self.records = [record for records in questions for record in records]
+        return problems
 
     def _load_rows(self, rows: Iterable[Row]) -> tuple[list[Row], list[str]]:
         """Return the rows and their columns. Embedded images go to the cache row by row, to bound memory."""
@@ -157,10 +199,12 @@ class RecordReader:
     ) -> Record:
         if row.problem:
             raise RowError(row.problem)
-        image, question = resolver.resolve_image(row, fields["image"]), row.get_text(fields["question"])
-        accepted = answers.read_answers(row, fields["answer"], self.answer_separator, self.answer_lists)
-        if self.require_answers and not accepted:
-            raise RowError("the answer is empty")
+        image, question, accepted = resolver.resolve_image(row, fields["image"]), "", []
+        if not self.labels:
+            question = remove_image_tags(row.get_text(fields["question"]))
+            accepted = answers.read_answers(row, fields["answer"], self.answer_separator, self.answer_lists)
+            if self.require_answers and not accepted:
+                raise RowError("the answer is empty")
         choices: tuple[str, ...] = ()
         if choice_columns:
             accepted, choices = _apply_choices(row, accepted, choice_columns, prefer_letter)
@@ -186,7 +230,7 @@ class RecordReader:
         for name in (*self.group_columns, *self.confounder_columns):
             column = name if fields.get(name, NO_COLUMN) == NO_COLUMN else fields[name]
             record.metadata[name] = record.patient if column == fields["patient"] else row.get_text(column)
-        if not answer_type:
+        if not answer_type and not self.labels:
             self._implicitly_typed.append(record)
         return record
 

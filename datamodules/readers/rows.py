@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dci_lightning.datamodules.readers.delimited import read_delimited
 from dci_lightning.datamodules.readers.objects import read_json, read_json_lines, read_parquet
-from dci_lightning.datamodules.readers.schema import MAX_TEXT_BYTES, Row, Schema
+from dci_lightning.datamodules.readers.schema import DECOMPRESSORS, MAX_TEXT_BYTES, Row, Schema
 from dci_lightning.utils.errors import UserError, get_first_line, raise_if_problems, require
 
 
@@ -19,6 +19,7 @@ def _read_workbook(path: Path, schema: Schema) -> Iterator[Row]:
 READERS: dict[str, Callable[[Path, Schema], Iterator[Row]]] = {
     ".csv": read_delimited,
     ".tsv": read_delimited,
+    ".tab": read_delimited,
     ".txt": read_delimited,
     ".json": read_json,
     ".jsonl": read_json_lines,
@@ -47,10 +48,15 @@ def read_rows(path: Path, required_columns: Sequence[str | tuple[str, ...]]) -> 
 
 def read_unvalidated_rows(path: Path, schema: Schema) -> Iterator[Row]:
     """Yield malformed rows too. The caller must check `Row.problem`."""
-    require(path.is_file(), f"{path} is missing.")
-    reader = READERS.get(path.suffix.lower())
-    if reader is None:
-        raise UserError(f"{path} is not a table. The formats are {', '.join(READERS)}.")
+    require(path.is_file(), f"{path} is a directory, not a table." if path.is_dir() else f"{path} is missing.")
+    is_compressed = path.suffix.lower() in DECOMPRESSORS
+    suffix = (Path(path.stem) if is_compressed else path).suffix.lower()
+    reader = READERS.get(suffix or ".csv")
+    if reader is None or (is_compressed and reader in (read_parquet, _read_workbook)):
+        raise UserError(
+            f"{path} is not a table. The formats are {', '.join(READERS)}, "
+            f"and the text formats compressed as {', '.join(DECOMPRESSORS)}."
+        )
     is_too_large = reader is not read_parquet and path.stat().st_size > MAX_TEXT_BYTES
     require(not is_too_large, f"{path} is over the limit of {MAX_TEXT_BYTES:,} bytes. Save it as Parquet.")
     try:
@@ -58,4 +64,4 @@ def read_unvalidated_rows(path: Path, schema: Schema) -> Iterator[Row]:
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"{path} cannot be read as {path.suffix}: {get_first_line(error)}") from None
+        raise UserError(f"{path} cannot be read as {path.suffix or '.csv'}: {get_first_line(error)}") from None

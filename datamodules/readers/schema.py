@@ -1,10 +1,15 @@
 """What all table formats share: rows, column names and the header."""
 
+import bz2
+import gzip
+import lzma
 import re
+import zipfile
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO, Any
 
 from bs4.dammit import UnicodeDammit
 
@@ -15,8 +20,27 @@ MAX_LISTED_COLUMNS = 30
 MAX_TEXT_BYTES = 500_000_000
 
 
+def _open_zip_member(path: Path, mode: str) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        # macOS adds a hidden file of attributes for each member.
+        names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
+        require(len(names) == 1, f"{path} holds {len(names):,} files, not one table. Extract it.")
+        return archive.open(names[0])
+
+
+DECOMPRESSORS: dict[str, Callable[[Path, str], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zip": _open_zip_member,
+}
+
+
 def read_text(path: Path) -> str:
-    return UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    with DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb") as file:
+        contents = file.read(MAX_TEXT_BYTES + 1)
+    require(len(contents) <= MAX_TEXT_BYTES, f"{path} unpacks to over {MAX_TEXT_BYTES:,} bytes. Save it as Parquet.")
+    return UnicodeDammit(contents, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
 
 def normalize_column_name(name: object) -> str:
@@ -87,22 +111,25 @@ class Schema:
         positions: For a file without a header, each column's position. 1 is the first, and -1 the last.
         non_empty_columns: Optional columns in which every row has a value.
         hint: Appended to the error for a missing column.
+        sparse_columns: Further required columns, whose cells may be empty.
     """
 
     required_columns: Sequence[tuple[str, ...]]
     positions: Mapping[str, int] = field(default_factory=dict)
     non_empty_columns: Collection[str] = ()
     hint: str = ""
+    sparse_columns: Sequence[str] = ()
 
     def find_missing_columns(self, names: Iterable[object]) -> list[str]:
         columns = set(map(normalize_column_name, names))
-        return [aliases[0] for aliases in self.required_columns if columns.isdisjoint(aliases)]
+        missing = [aliases[0] for aliases in self.required_columns if columns.isdisjoint(aliases)]
+        return missing + [name for name in self.sparse_columns if name not in columns]
 
     def find_header(self, lines: Sequence[Sequence[object]]) -> tuple[int, Sequence[object]]:
         """Return the index and cells of the first line with the most required columns, or else of the widest line."""
 
         def score_line(index: int) -> tuple[int, int]:
-            match_count = len(self.required_columns) - len(self.find_missing_columns(lines[index]))
+            match_count = len(self.find_missing_columns(())) - len(self.find_missing_columns(lines[index]))
             return match_count, match_count or len(lines[index])
 
         index = max(range(len(lines)), key=score_line, default=0)

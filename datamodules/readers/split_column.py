@@ -13,9 +13,11 @@ SPLIT_NAMES = {
 }
 MAX_SPLIT_VALUES = 20
 
-_SPLIT_COLUMN_NAME = re.compile(
-    r"(?:.*_)?(?:(?:data)?split|k?fold|partition|hold_?out|held_?out)s?(?:_?\d+|_.*)?|(?:sub)?set(?:_name|_id)?"
-)
+_SPLIT_WORD = r"(?:.*_)?(?:(?:data)?split|k?fold|partition|hold_?out|held_?out)s?"
+_SPLIT_COLUMN_NAME = re.compile(rf"{_SPLIT_WORD}(?:_?v?\d+|_name|_id|_type)?|(?:sub)?set(?:_name|_id)?")
+# With any other suffix, as in three_partition_label, the values must be codes such as 1, A or fold2.
+_QUALIFIED_COLUMN_NAME = re.compile(rf"{_SPLIT_WORD}_.*")
+_CODE_VALUE = re.compile(r"[a-z]|true|false|yes|no|(?:fold|split)?[ _-]?\d+(?:\.0)?")
 _FLAG_COLUMN_NAME = re.compile(r"(?:(?:is|in|for|use)_?)*(?:train|training|test|testing|val|validation|eval)(?:_?set)?")
 _FLAG_VALUES = frozenset(["0", "1", "0.0", "1.0", "true", "false", "yes", "no", "y", "n", "x"])
 _SPLIT_VALUE = re.compile(r"(?:train|training|test|testing|val|validation|eval|hold.?out|held.?out)(?:set)?(?![a-z])")
@@ -34,6 +36,7 @@ def find_split_column(source: str, rows: Sequence[Row], columns: Iterable[str]) 
         values = _collect_values(rows, column)
         if values and (
             _SPLIT_COLUMN_NAME.fullmatch(column)
+            or (_QUALIFIED_COLUMN_NAME.fullmatch(column) and all(map(_CODE_VALUE.fullmatch, values)))
             or (_FLAG_COLUMN_NAME.fullmatch(column) and values <= _FLAG_VALUES)
             or any(map(_SPLIT_VALUE.match, values))
         ):

@@ -49,7 +49,7 @@ def decode_dicom(file: BinaryIO) -> np.ndarray:
         _validate_dataset(dataset, transfer_syntax)
         problem = f"is a DICOM file whose pixel data ({_format_syntax(transfer_syntax)}) is damaged or mislabeled"
         plugin = dicom_codecs.PLUGIN_NAME if dicom_codecs.is_available(transfer_syntax) else ""
-        values = pixel_array(dataset, decoding_plugin=plugin)
+        values = _decode_samples(dataset, plugin)
         # pydicom also returns frames that NumberOfFrames does not declare.
         check_frame_count(values.size // (dataset.Rows * dataset.Columns * dataset.SamplesPerPixel))
         problem = "is a DICOM file with an invalid rescale, window, padding or lookup table attribute"
@@ -108,6 +108,19 @@ def _validate_dataset(dataset: Dataset, transfer_syntax: uid.UID) -> None:
     )
     check_dimensions(dataset.Columns, dataset.Rows)
     check_frame_count(int(dataset.get("NumberOfFrames") or 1))
+
+
+def _decode_samples(dataset: Dataset, plugin: str) -> np.ndarray:
+    """pydicom ignores HighBit, and keeps the low BitsStored bits of each sample."""
+    bit_depth, high_bit = dataset.get("BitsStored"), dataset.get("HighBit")
+    if bit_depth and high_bit and bit_depth <= high_bit < dataset.BitsAllocated:
+        shift = high_bit + 1 - bit_depth
+        values = pixel_array(dataset, decoding_plugin=plugin, bits_stored=high_bit + 1)
+        # Some writers set HighBit from BitsAllocated, although the samples are in the low bits.
+        high_bits = values >> bit_depth
+        if ((high_bits > 0) | (high_bits < -1)).any() or not (values % 2**shift).any():
+            return values >> shift
+    return pixel_array(dataset, decoding_plugin=plugin)
 
 
 def _render_pixels(values: np.ndarray, dataset: Dataset) -> np.ndarray:

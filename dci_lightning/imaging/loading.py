@@ -72,7 +72,8 @@ def read_image(source: ImageSource) -> Image.Image:
 
 def open_image_file(path: Path) -> BinaryIO:
     try:
-        require(path.is_file(), f"{path} is missing")
+        require(not path.is_dir(), f"{path} is a directory; give one image file, such as one slice of a series")
+        require(path.is_file(), f"{path} is not a regular file" if path.exists() else f"{path} is missing")
         require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes")
         return path.open("rb")
     except OSError as error:

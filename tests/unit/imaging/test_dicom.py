@@ -164,3 +164,12 @@ def test_no_header_value_is_logged_or_raised(path, caplog, capfd, recwarn, origi
         read_image(path)
     messages = [str(error.value), caplog.text, *capfd.readouterr(), *(str(warning.message) for warning in recwarn)]
     assert "CASE7731" not in "".join(messages)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int16])
+@pytest.mark.parametrize("shift", [4, 0], ids=["high_bits", "mislabeled_low_bits"])
+def test_high_bit_locates_the_stored_bits(path, dtype, shift):
+    offset = 2048 if dtype is np.int16 else 0
+    window = {"WindowCenter": 2048 - offset, "WindowWidth": 4096}
+    write_dicom(path, (DEEP.astype(dtype) - offset) << shift, BitsStored=12, HighBit=15, **window)
+    assert_gray(path, RAMP)
