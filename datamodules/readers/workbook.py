@@ -5,12 +5,12 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from pathlib import Path
 
 from openpyxl.cell.read_only import EmptyCell, ReadOnlyCell
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.worksheet.cell_range import CellRange
-from xlfmt import format_value
 
 from dci_lightning.datamodules.readers.schema import (
     HEADER_SEARCH_ROWS,
@@ -20,7 +20,7 @@ from dci_lightning.datamodules.readers.schema import (
     Schema,
     count_cells,
 )
-from dci_lightning.utils.errors import require, summarize_items
+from dci_lightning.utils.errors import quote_cell, require, summarize_items
 
 # openpyxl's streaming mode omits merged ranges, and its other mode allocates every formatted cell.
 _MERGED_RANGE = re.compile(rb"<(?:\w+:)?mergeCell\s[^>]*?ref=[\"']([A-Z0-9:]+)")
@@ -104,4 +104,8 @@ def _format_cell(cell: ReadOnlyCell) -> object:
     if cell.number_format in ("General", "@"):
         # The displayed precision depends on the column width, so all 15 stored digits are kept.
         return str(value) if isinstance(value, int) else f"{value:.15g}"
-    return str(format_value(value, cell.number_format))
+    if not (match := re.fullmatch(r"0(?:\.(0+))?(%?)", cell.number_format)):
+        number_format = quote_cell(cell.number_format)
+        return InvalidCell(f"in {cell.coordinate} has the number format {number_format}; save the sheet as CSV")
+    with localcontext(rounding=ROUND_HALF_UP):
+        return format(Decimal(f"{value:.15g}"), f"z.{len(match[1] or '')}{match[2] or 'f'}")

@@ -129,15 +129,12 @@ def test_read_rows_accepts_alternative_names_and_refuses_malformed_rows(tmp_path
 
 def test_workbook_numbers_are_read_as_displayed(tmp_path):
     cases = [
-        (3, "00", "03"),
-        (-5, "00", "-05"),
+        (-5, "0", "-5"),
         (2.5, "0", "3"),
         (0.125, "0.00", "0.13"),
         (0.4, "0%", "40%"),
-        (2.5, '0.0" cm"', "2.5 cm"),
-        (2.5, '0.0" mm"', "2.5 mm"),
-        (1200, "#,##0", "1,200"),
-        (0.5, "# ?/?", "1/2"),
+        (0.285, "0%", "29%"),
+        (0.12345, "0.00%", "12.35%"),
         (1.1 + 2.2, "General", "3.3"),
         (123456789012345, "General", "123456789012345"),
     ]
@@ -149,6 +146,16 @@ def test_workbook_numbers_are_read_as_displayed(tmp_path):
     lines[2][2] = datetime.date(2026, 1, 2)
     with pytest.raises(UserError, match="row 3: the answer was turned into a date"):
         create_table(tmp_path, encode_workbook(lines), "t.xlsx").get_records("train")
+
+
+@pytest.mark.parametrize("number_format", ["000", '0.0" cm"', "#,##0", "# ?/?", "0.00E+00"])
+def test_other_number_formats_are_refused_only_in_used_columns(tmp_path, number_format):
+    create_rows(tmp_path, 1)
+    lines = [[*HEADER, "cost"], ["0.png", "How much?", 2.5, 2.5]]
+    table = create_table(tmp_path, encode_workbook(lines, [("D2", number_format)]), "t.xlsx")
+    assert table.get_records("predict")[0].answer == "2.5"
+    with pytest.raises(UserError, match=r"the answer in C2 has the number format .*save the sheet as CSV"):
+        create_table(tmp_path, encode_workbook(lines, [("C2", number_format)]), "t.xlsx").get_records("predict")
 
 
 def test_merged_cells_apply_to_each_row(tmp_path):
