@@ -12,15 +12,14 @@ from dci_lightning.models.causal.clustering import cluster_features
 from dci_lightning.models.collator import BatchCollator
 from dci_lightning.models.dci import DCI
 from dci_lightning.models.features import IMAGE_BATCH_SIZE, QUESTION_BATCH_SIZE, encode_in_float32
-from dci_lightning.models.novelty import CENTROID_COUNT, NoveltyDetector
+from dci_lightning.models.novelty import CENTROID_COUNT, VALIDATION_QUANTILE, NoveltyDetector
 from dci_lightning.models.precision import use_float32
 
 # A trainable encoder's detector is fitted again after each epoch, so it gets a smaller sample.
 MAX_FROZEN_SAMPLES = 4096
 MAX_TRAINABLE_IMAGES, MAX_TRAINABLE_QUESTIONS = 96, 512
-# Each centroid is a mean of about this many inputs, so that the checkpoint holds no single image's features.
+# On average: a centroid may be a single input, so an export recomputes them.
 SAMPLES_PER_CENTROID = 8
-VALIDATION_QUANTILE = 0.98
 # A threshold lies this far from that quantile toward the median distance of the probes, which set the encoder's scale.
 IMAGE_MARGIN, QUESTION_MARGIN = 0.5, 0.2
 MIN_THRESHOLD = 1e-4

@@ -1,43 +1,79 @@
-"""`lightning export`: a model for publication, with no patient hash, local path or training image."""
+"""A model for publication. Only its trained weights and its answers may come from fewer than five patients."""
 
 import copy
-import json
 import re
-from contextlib import suppress
+from collections.abc import Callable
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+import torch
 
 from dci_lightning.checkpoints.model_card import create_model_card
-from dci_lightning.checkpoints.portable import CONFIG_NAME, WEIGHTS_NAME
-from dci_lightning.checkpoints.serialization import FORMAT, Checkpoint, get_run_directory
-from dci_lightning.utils.errors import require
-from dci_lightning.utils.files import write_atomically, write_json, write_text
+from dci_lightning.checkpoints.portable import require_export_directory, write_export
+from dci_lightning.checkpoints.private_features import remove_features, replace_rare_features
+from dci_lightning.checkpoints.private_texts import remove_rare_texts
+from dci_lightning.checkpoints.published_results import get_public_title, read_public_results
+from dci_lightning.checkpoints.serialization import FORMAT, Checkpoint
+from dci_lightning.data.answers import normalize_text
+from dci_lightning.data.patients import MIN_PATIENT_COUNT, count_patients, select_common_keys
+from dci_lightning.data.records import Record, merge_validation
+from dci_lightning.data.source import RecordSource
+from dci_lightning.evaluation.provenance import Stage
+from dci_lightning.utils.errors import UserError, escape_control_characters, get_first_line, require
 from dci_lightning.utils.hub import HUB_NAME
 
+REDUCED_NOTICE = (
+    "So the export omits the prototypes, contexts, novelty detectors, test figures and every word that may be rare, "
+    "and its answers may differ from the checkpoint's. To keep them, export from the run directory, with the data "
+    "that its config.yaml names."
+)
 
-def export(ckpt_path: str, output: str) -> None:
-    checkpoint, directory = Checkpoint.open(ckpt_path), Path(output).expanduser()
-    require(
-        not directory.exists() or (directory.is_dir() and not any(directory.iterdir())),
-        f"--output ({directory}) must be a new or empty directory.",
-    )
+
+def export_checkpoint(
+    ckpt_path: str | PathLike[str], output: str | PathLike[str], load_data: Callable[[], RecordSource]
+) -> None:
+    """`load_data` returns the DataModule that the checkpoint was trained on, or raises a UserError."""
+    require_export_directory(directory := Path(output).expanduser())
+    checkpoint, training = Checkpoint.open(ckpt_path), None
     config, epoch = _remove_local_paths(checkpoint.config), checkpoint.contents["epoch"]
-    results = _read_results(checkpoint)
     weights = {name: tensor.contiguous().clone() for name, tensor in checkpoint.weights.items()}
-    with write_atomically(directory / WEIGHTS_NAME) as temporary_path:
-        save_file(weights, temporary_path)
-    write_text(directory / "README.md", create_model_card(config, epoch, results))
-    # Written last, so that an interrupted export does not open.
-    write_json(
-        directory / CONFIG_NAME, {"library_name": "dci-lightning", "format": FORMAT, "epoch": epoch, "model": config}
-    )
-    print(f"Exported to {directory}")
-    if not any(metrics["split"] == "test" for metrics in results):
+    stages, results, is_reduced = config["provenance"]["stages"], read_public_results(checkpoint), False
+    # A stage without a hash is from an export that has already been through this.
+    if stages[-1]["splits_hash"]:
+        try:
+            training = _load_training_records(checkpoint, load_data())
+            model = checkpoint.load_model().to("cuda" if torch.cuda.is_available() else "cpu")
+            replace_rare_features(weights, model, training)
+        except (UserError, OSError) as error:
+            print(f"Cannot count the patients behind the model's entries: {get_first_line(error)}\n{REDUCED_NOTICE}")
+            remove_features(weights)
+            is_reduced = True
+        remove_rare_texts(config, weights, training)
+    config["provenance"]["stages"] = [vars(Stage(get_public_title(stage["data"]), "", None)) for stage in stages]
+    card = create_model_card(config, epoch, [] if is_reduced else results)
+    write_export(directory, {"format": FORMAT, "epoch": epoch, "model": config}, weights, card)
+    print(f"Exported to {directory}\n{_describe_rare_answers(config['answers'], training)}".strip())
+    if not is_reduced and not any(metrics["split"] == "test" for metrics in results):
         print(
-            "The model card has no test figures. Run `lightning test` on the checkpoint before exporting to add them."
+            f"The model card has no test figures. To add them, run `lightning test` on {MIN_PATIENT_COUNT} or more "
+            "patients before exporting."
         )
+
+
+def _load_training_records(checkpoint: Checkpoint, data: RecordSource) -> list[Record]:
+    stage = checkpoint.load_provenance().stages[-1]
+    require(stage.matches(data), stage.describe_mismatch(data))
+    return (merge_validation(data.splits) if stage.is_refit else data.splits)["train"]
+
+
+def _describe_rare_answers(answers: list[str], training: list[Record] | None) -> str:
+    common_answers = select_common_keys(count_patients(training or [], lambda record: [normalize_text(record.answer)]))
+    if not (rare_answers := [answer for answer in answers if normalize_text(answer) not in common_answers]):
+        return ""
+    verb = "may be" if training is None else "are"
+    heading = f"Review these answers in config.json, which {verb} from fewer than {MIN_PATIENT_COUNT} patients:"
+    return "\n  ".join([heading, *map(escape_control_characters, rare_answers)])
 
 
 def _remove_local_paths(config: dict[str, Any]) -> dict[str, Any]:
@@ -58,17 +94,3 @@ def _remove_local_paths(config: dict[str, Any]) -> dict[str, Any]:
     ):
         values |= {key: remove_directories(values[key]) for key in keys if values.get(key)}
     return config
-
-
-def _read_results(checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    """The run directory's results for this checkpoint, latest first, one for each data set and split."""
-    directory = get_run_directory(checkpoint.path)
-    expected = [checkpoint.path.name, checkpoint.contents["epoch"] + 1, checkpoint.config["provenance"]["seed"]]
-    paths = [*directory.glob("*metrics.json"), *directory.glob("earlier-*/*metrics.json")]
-    results: dict[tuple[str, str], dict[str, Any]] = {}
-    for path in sorted(paths, key=lambda path: -path.stat().st_mtime):
-        with suppress(KeyError, TypeError, ValueError):
-            metrics = json.loads(path.read_text(encoding="utf-8"))
-            if [metrics[key] for key in ("checkpoint", "epoch", "seed")] == expected:
-                results.setdefault((metrics["data"], metrics["split"]), metrics)
-    return list(results.values())

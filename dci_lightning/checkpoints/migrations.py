@@ -41,6 +41,12 @@ def migrate_checkpoint_from_format_1(contents: dict[str, Any]) -> None:
             contents["callbacks"]["RunCheckpoint"] = {"best_accuracy": state["best"], "settings": None}
 
 
+def migrate_checkpoint_from_format_2(contents: dict[str, Any]) -> None:
+    config = json.loads(contents["dci"]["config"])
+    config["summary"]["vocabulary"] = None
+    contents["dci"] = {"format": 3, "config": json.dumps(config)}
+
+
 def _add_weights_of_format_2(weights: dict[str, Any]) -> None:
     """Add the buffers with values that have no effect: no erased direction, and no threshold for abstention."""
     for projection, detector in (("image_projection", "image_novelty"), ("text_projection", "question_novelty")):

@@ -26,9 +26,9 @@ LIMITATIONS = (
     "The model selects among its training answers, or among a question's own options. Its confidence is "
     "calibrated only for data like its validation split.",
     "The licenses of the training data and of the pretrained encoders may restrict its use.",
-    "config.json has the training answers, the concepts, frequent questions and terms, the tokenizer, and hashes of "
-    "the training images for detecting overlap with test data. It has no image and nothing derived from patient "
-    "identifiers.",
+    "Apart from the trained weights and the list of answers, the files hold nothing from fewer than five patients. "
+    "They have no image hashes, so overlap between the training data and a test set cannot be checked.",
+    "Any results were measured on the checkpoint, before the entries of fewer than five patients were removed.",
 )
 
 
@@ -41,7 +41,7 @@ def _describe_encoder(encoders: dict[str, Any], modality: str) -> str:
 
 
 def create_model_card(config: dict[str, Any], epoch: int, results: list[dict[str, Any]]) -> str:
-    """`results` are the contents of the metrics.json files that describe this model."""
+    """`results` are those of `read_public_results`."""
     encoders, network = config["settings"]["encoders"], config["settings"]["network"]
     training = {
         "data": ", then ".join(stage["data"] for stage in config["provenance"]["stages"]),
@@ -54,7 +54,7 @@ def create_model_card(config: dict[str, Any], epoch: int, results: list[dict[str
     }
     settings = Table("", [{"setting": name, "value": str(value)} for name, value in training.items()])
     sections = [_describe_results(metrics) for metrics in results]
-    sections = sections or [Section("Results", ["This model has not been evaluated."])]
+    sections = sections or [Section("Results", ["This export has no results."])]
     sections = [Section("Training", tables=[settings]), *sections, Section("Limitations", LIMITATIONS)]
     return FRONT_MATTER + Report("Dual Causal Inference model", [INTRODUCTION], sections).render_markdown() + USAGE
 
@@ -69,11 +69,12 @@ def _describe_results(metrics: dict[str, Any]) -> Section:
             if (bounds := metrics.get("intervals", {}).get(group))
             else "",
         }
-        for group in ("overall", "open", "closed", "no_rewording")
-        if group in metrics["accuracy"]
+        for group in metrics["accuracy"]
     ]
     notes = [f"Hardware: {metrics['hardware']}."]
     if overlap := metrics.get("overlap"):
-        notes += [f"Questions whose image or patient occurs in training: {overlap['questions']:,}."]
-        notes += overlap["not_checked"]
+        if overlap["questions"]:
+            notes.append("Some of the images or patients occur in training.")
+        if overlap["not_checked"]:
+            notes.append("Overlap with the training data was not fully checked.")
     return Section(f"Results on {metrics['data']}: {metrics['split']}", [" ".join(notes)], [Table("", rows)])

@@ -1,6 +1,8 @@
 """The checkpoint format: Lightning's, with the model's configuration as JSON under the key `dci`."""
 
+import errno
 import json
+import re
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,15 +15,15 @@ from torch import Tensor
 
 from dci_lightning.checkpoints import portable
 from dci_lightning.checkpoints.frozen import restore_frozen_weights
-from dci_lightning.checkpoints.migrations import migrate_checkpoint_from_format_1
+from dci_lightning.checkpoints.migrations import migrate_checkpoint_from_format_1, migrate_checkpoint_from_format_2
 from dci_lightning.checkpoints.patients import read_patient_hashes
 from dci_lightning.evaluation.provenance import Provenance
 from dci_lightning.models.dci import DCI
 from dci_lightning.models.encoders import TextEncoder, VisionEncoder
 from dci_lightning.settings import Settings
-from dci_lightning.utils.errors import UserError, require
+from dci_lightning.utils.errors import UserError, get_first_line, require
 
-FORMAT = 2
+FORMAT = 3
 METADATA_KEY = "dci"
 # In a refitted run, the checkpoint that was selected on validation data.
 SELECTED_NAME = "selected.ckpt"
@@ -37,6 +39,16 @@ def get_run_directory(checkpoint_path: Path) -> Path:
     directory = checkpoint_path.parent
     is_nested = directory.name == "checkpoints" and (directory.parent / "config.yaml").is_file()
     return directory.parent if is_nested else directory
+
+
+def _describe_load_error(error: Exception) -> str:
+    """PyTorch's own text advises loading the file without `weights_only`, which would execute it."""
+    if isinstance(error, OSError) and error.errno != errno.EINVAL:
+        return get_first_line(error)
+    if match := re.search(r"GLOBAL (\S+)", str(error)):
+        return f"it holds a Python object, {match[1]}. Only tensors and plain values are loaded."
+    cause = get_first_line(error.__context__ or error).partition(". ")[0]
+    return f"it is truncated, damaged or not a checkpoint ({cause}). Copy it again."
 
 
 @dataclass
@@ -70,8 +82,8 @@ class Checkpoint:
         try:
             with warnings.catch_warnings(action="ignore"):
                 contents = torch.load(path, map_location=map_location, weights_only=True, mmap=True)
-        except Exception:
-            raise UserError(f"{path} is truncated, damaged or not a checkpoint. Copy it again.") from None
+        except Exception as error:
+            raise UserError(f"Cannot load {path}: {_describe_load_error(error)}") from error
         return cls.from_contents(path, contents)
 
     @classmethod
@@ -82,6 +94,8 @@ class Checkpoint:
             require(version <= FORMAT, f"{path} has format {version}, from a newer dci-lightning. Upgrade to open it.")
             if version == 1:
                 migrate_checkpoint_from_format_1(contents)
+            if version <= 2:
+                migrate_checkpoint_from_format_2(contents)
             restore_frozen_weights(path, contents)
             return cls(path, contents, json.loads(contents[METADATA_KEY]["config"]))
         except (KeyError, IndexError, TypeError, ValueError) as error:

@@ -25,7 +25,7 @@ EXPERIMENT_COMMANDS = {
 OTHER_COMMANDS = {
     "ask": ("cli.ask:ask", "Ask a checkpoint about one image."),
     "serve": ("inference.page:serve", "Ask a checkpoint from a web page on this machine."),
-    "export": ("checkpoints.export:export", "Write a model as safetensors, with its configuration and model card."),
+    "export": ("cli.export:export", "Write a model as safetensors, with its configuration and model card."),
     "ablate": ("ablation.sweep:ablate", "Run the ablations and write their report."),
     "bench": ("benchmark.runner:bench", "Time training against a plain and a careful PyTorch loop."),
     "demo": ("cli.demo:demo", "Compare the baseline with DCI on generated images, with no download."),

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from dci_lightning.data.records import Record, Splits, merge_validation
@@ -30,9 +30,9 @@ class Stage:
 
     Attributes:
         data: The data set's title.
-        splits_hash: Hash of the training and validation rows, in order.
-        images: The images of `train` and `val`. None for a format-1 checkpoint, whose `splits_hash` covers only the
-            training rows' file names, questions and answers.
+        splits_hash: Hash of the training and validation rows, in order. Empty in an export.
+        images: The images of `train` and `val`. None in an export, and in a format-1 checkpoint, whose `splits_hash`
+            covers only the training rows' file names, questions and answers.
         has_patients: Whether the rows named patients.
     """
 
@@ -115,17 +115,25 @@ class Overlap:
     Attributes:
         questions: The number of questions with a shared image or patient.
         not_checked: Sentences that name each comparison that was not possible.
+        is_measured: Whether any training stage could be compared.
     """
 
     images: int
     patients: int
     questions: int
     not_checked: list[str]
+    is_measured: bool = True
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """The counts are None if no comparison was possible."""
+        counts = {
+            name: getattr(self, name) if self.is_measured else None for name in ("images", "patients", "questions")
+        }
+        return counts | {"not_checked": self.not_checked}
 
     def describe(self) -> str:
+        if not self.is_measured:
+            return " ".join(["Overlap with the checkpoint's training data cannot be checked.", *self.not_checked])
         shared = f"{self.images:,} image(s) and {self.patients:,} patient(s), in {self.questions:,} question(s)"
         return " ".join([f"Overlap with the checkpoint's training data: {shared}.", *self.not_checked])
 
@@ -133,7 +141,7 @@ class Overlap:
 def check_overlap(provenance: Provenance, data: RecordSource, split: str) -> Overlap:
     """Measure the overlap of `split` (`val` or `test`), and raise an error unless it is allowed."""
     records = data.get_records(split)
-    provenance, not_checked = _resolve_format_1_stages(provenance, data)
+    provenance, not_checked = _resolve_stages_without_hashes(provenance, data)
     seen_images: set[str] = set()
     unintended_images: set[str] = set()
     seen_patients: set[str] = set()
@@ -160,6 +168,7 @@ def check_overlap(provenance: Provenance, data: RecordSource, split: str) -> Ove
         patients=len({patient for _, patient in rows} & seen_patients),
         questions=sum(has_image(record, seen_images) or patient in seen_patients for record, patient in rows),
         not_checked=not_checked,
+        is_measured=bool(provenance.stages),
     )
     refused = [record for record, patient in rows if has_image(record, unintended_images) or patient in seen_patients]
     require(
@@ -173,12 +182,14 @@ def check_overlap(provenance: Provenance, data: RecordSource, split: str) -> Ove
     return overlap
 
 
-def _resolve_format_1_stages(provenance: Provenance, data: RecordSource) -> tuple[Provenance, list[str]]:
+def _resolve_stages_without_hashes(provenance: Provenance, data: RecordSource) -> tuple[Provenance, list[str]]:
     """Stand in `data`'s own splits for a stage that has no hashes, if the training rows match by name."""
     resolved, not_checked = Provenance(provenance.seed, [], dict(provenance.patients)), []
     for stage in provenance.stages:
         if stage.images is not None:
             resolved.stages.append(stage)
+        elif not stage.splits_hash:
+            not_checked.append(f"Images and patients were not compared with {stage.data}: an export has no hashes.")
         elif stage.matches(data):
             resolved.add_stage(data)
             not_checked.append(

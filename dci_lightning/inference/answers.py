@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from dci_lightning.data.records import Record
+from dci_lightning.data.vocabulary import QuestionVocabulary, find_abstention_reason
 from dci_lightning.models.dci import DCI
 from dci_lightning.models.decoders import Candidates
 
 ALTERNATIVE_COUNT = 4
 UNKNOWN_NOVELTY_REASON = "This checkpoint cannot tell whether an image or a question is like its training data."
+NO_VOCABULARY_REASON = "This checkpoint cannot tell whether it was trained on the question's words."
 
 
 class Alternative(NamedTuple):
@@ -28,7 +30,7 @@ class Answer(NamedTuple):
         alternatives: The next most probable answers.
         yes_probability: P(yes) given that the answer is yes or no. None unless both are candidates.
         id: The record's identifier, if the question came from a data set.
-        abstained: Whether the image or the question is unlike the training data. None if the model cannot tell.
+        abstained: Whether the question's wording or the image is unlike the training data. None if it cannot tell.
         reason: Why the model abstained, or that it cannot tell.
     """
 
@@ -80,7 +82,18 @@ def decode_answers(model: DCI, logits: Tensor, candidates: Candidates, novelty: 
         answers.append(Answer(*best, others, None if math.isnan(yes_probability) else yes_probability))
     if novelty is not None:
         answers = [_mark_novelty(answer, *row) for answer, row in zip(answers, novelty.tolist(), strict=True)]
+        rows = zip(answers, candidates.questions, candidates.choices, strict=True)
+        answers = [mark_unknown_wording(model.summary.vocabulary, *row) for row in rows]
     return answers
+
+
+def mark_unknown_wording(
+    vocabulary: QuestionVocabulary | None, answer: Answer, question: str, choices: Sequence[str]
+) -> Answer:
+    """Add the reason from the question's wording, if there is one, to any that `answer` has."""
+    if reason := find_abstention_reason(vocabulary, question, answer.answer, bool(choices)):
+        return answer._replace(abstained=True, reason=f"{reason} {answer.reason}" if answer.abstained else reason)
+    return answer._replace(reason=NO_VOCABULARY_REASON) if vocabulary is None and not answer.reason else answer
 
 
 def _mark_novelty(answer: Answer, image_novelty: float, question_novelty: float) -> Answer:

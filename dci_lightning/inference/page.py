@@ -45,8 +45,8 @@ def _format_history(history: list[str]) -> str:
 def _describe_model(predictor: Predictor) -> str:
     model = predictor.model
     text = f"Trained on {', then '.join(predictor.training_data)}, with {len(model.answers):,} distinct answers."
-    if not model.summary.example_questions and model.concepts:
-        text += f" Its questions were about {', '.join(model.concepts[:8])}."
+    if not model.summary.example_questions and any(model.concepts):
+        text += f" Its questions were about {', '.join([*filter(None, model.concepts)][:8])}."
     return f"<p>{escape(text)}</p>"
 
 
@@ -131,6 +131,8 @@ def _launch_page(page: Any, port: int) -> None:
         max_file_size=MAX_UPLOAD,
         enable_monitoring=False,
         ssr_mode=False,
+        # Gradio would keep questions, answers and file names in the browser's storage.
+        run_history=False,
         footer_links=[],
         # Gradio would show a small image at its own size.
         css=".image-frame, .image-frame img { width: 100%; height: 100%; object-fit: contain !important }",

@@ -111,5 +111,7 @@ def _validate_choices(choices: Sequence[str] | None) -> list[str]:
 
 
 def _select_top_entries[Name](names: Sequence[Name], weights: list[float]) -> dict[Name, float]:
-    ranked = sorted(zip(names, weights, strict=False), key=lambda entry: -entry[1])
+    # An export's rare concepts have no name.
+    entries = [entry for entry in zip(names, weights, strict=False) if entry[0] != ""]
+    ranked = sorted(entries, key=lambda entry: -entry[1])
     return {name: round(weight, 4) for name, weight in ranked[:TOP_ENTRY_COUNT]}

@@ -103,7 +103,7 @@ class DCI(nn.Module):
             text,
             Lexicon.from_config(config),
             config["concepts"],
-            TrainingSummary(**config["summary"]),
+            TrainingSummary.from_dict(config["summary"]),
         )
 
     def encode_images(self, images: ImageInputs) -> EncoderOutput:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 CENTROID_COUNT = 256
+VALIDATION_QUANTILE = 0.98
 
 
 class NoveltyDetector(nn.Module):

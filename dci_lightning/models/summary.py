@@ -1,16 +1,15 @@
 """Facts about the training data that inference shows or depends on."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from dci_lightning.data.boxes import find_supervised_boxes
+from dci_lightning.data.patients import count_patients, select_common_keys
 from dci_lightning.data.records import Record
+from dci_lightning.data.vocabulary import QuestionVocabulary
 
 EXAMPLE_COUNT = 6
-# A question about fewer images than this may describe one patient, and is never stored.
-MIN_EXAMPLE_IMAGES = 5
 
 
 @dataclass(frozen=True)
@@ -19,14 +18,22 @@ class TrainingSummary:
 
     Attributes:
         has_boxes: Whether any training question or answer names a box.
-        example_questions: The questions that were asked about the most images.
+        example_questions: The questions that were asked about the most patients, and at least `MIN_PATIENT_COUNT`.
+        vocabulary: None before format 3.
     """
 
     has_boxes: bool = False
     example_questions: list[str] = field(default_factory=list)
+    vocabulary: QuestionVocabulary | None = None
 
     @classmethod
     def from_training(cls, training: Sequence[Record]) -> Self:
-        counts = Counter(question for question, _ in {(r.question, r.image_hash) for r in training if not r.choices})
-        frequent = sorted((q for q in counts if counts[q] >= MIN_EXAMPLE_IMAGES), key=lambda q: (-counts[q], q))
-        return cls(any(map(find_supervised_boxes, training)), frequent[:EXAMPLE_COUNT])
+        counts = count_patients(training, lambda record: [] if record.choices else [record.question])
+        examples = sorted(select_common_keys(counts), key=lambda question: (-counts[question], question))
+        has_boxes = any(map(find_supervised_boxes, training))
+        return cls(has_boxes, examples[:EXAMPLE_COUNT], QuestionVocabulary.from_records(training))
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        vocabulary = values["vocabulary"]
+        return cls(**values | {"vocabulary": vocabulary and QuestionVocabulary(**vocabulary)})

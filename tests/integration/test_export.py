@@ -17,13 +17,14 @@ from helpers import (
     wait_for_process,
 )
 from mirror_server import MirrorServer
+from safetensors import SafetensorError
 
 import dci_lightning
 
 FORMAT_1_RUN = Path(__file__).parents[1] / "fixtures" / "format_1" / "run"
 
 
-def test_an_export_answers_like_its_checkpoint_and_reveals_no_path_or_patient(tmp_path):
+def test_export_has_no_local_path_or_patient_hash(tmp_path):
     encoder = tmp_path / "private-project" / "small-vit"
     shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     transformers.ViTModel(transformers.ViTConfig(**shape)).save_pretrained(encoder)
@@ -41,28 +42,54 @@ def test_an_export_answers_like_its_checkpoint_and_reveals_no_path_or_patient(tm
     for secret in ("private-project", str(tmp_path), "scan 0", *patients["train"], *patients["val"]):
         assert not any(secret.encode() in contents for contents in files.values())
     card = files["README.md"].decode()
-    assert f"| {read_json(run / 'metrics.json')['accuracy']['overall']:.1f} " in card
-    assert "small-vit" in card and "<b>" not in card
+    assert "small-vit" in card and "study" not in card
 
-    line = read_jsonl(run / "predictions.jsonl")[0]
-    answers = [
-        dci_lightning.load(path).ask(line["image"], line["question"]) for path in ("exported", run / "best.ckpt")
-    ]
-    assert answers[0] == answers[1]
-    run_cli("test", "--ckpt_path=exported", "--data.table", table, "--output=results")
-    assert read_jsonl("results/predictions.jsonl") == read_jsonl(run / "predictions.jsonl")
-    assert "overlap" in run_cli_expecting_error(
-        "test", "--ckpt_path=exported", "--data.table", table, "--data.split_seed=3"
-    )
+    output = run_cli("test", "--ckpt_path=exported", "--data.table", table, "--output=results")
+    assert "cannot be checked" in output and read_json("results/metrics.json")["overlap"]["images"] is None
     run_cli("fit", "--init_from=exported", "--data.table", table, "--trainer.max_epochs=1", "--trainer.accelerator=cpu")
     assert "new or empty directory" in run_cli_expecting_error("export", "--ckpt_path=exported", "--output", run)
 
 
-def test_the_card_has_only_this_checkpoints_figures():
-    assert "no test figures" not in run_cli("export", "--ckpt_path", FORMAT_1_RUN / "best.ckpt", "--output=best")
-    assert "no test figures" in run_cli("export", "--ckpt_path", FORMAT_1_RUN / "last.ckpt", "--output=last")
-    assert "questions.csv: test" in Path("best/README.md").read_text()
-    assert "has not been evaluated" in Path("last/README.md").read_text()
+def test_export_answers_like_its_checkpoint(trained):
+    assert "no test figures" not in run_cli("export", "--ckpt_path", trained / "best.ckpt", "--output=exported")
+    accuracy = read_json(trained / "metrics.json")["accuracy"]["overall"]
+    assert f"| {accuracy:.1f} " in Path("exported/README.md").read_text()
+    predictor, lines = dci_lightning.load("exported"), read_jsonl(trained / "predictions.jsonl")[::3]
+    answers = [predictor.ask(line["image"], line["question"]).answer for line in lines]
+    assert answers == ["" if line["abstained"] else line["prediction"] for line in lines]
+
+
+def test_card_has_only_this_checkpoints_figures(monkeypatch, tmp_path):
+    monkeypatch.chdir(FORMAT_1_RUN.parent)
+    assert "no test figures" in run_cli("export", "--ckpt_path=run/last.ckpt", "--output", tmp_path / "last")
+    assert "has no results" in (tmp_path / "last/README.md").read_text()
+
+
+def test_weights_have_the_umask_permissions(trained):
+    run_cli("export", "--ckpt_path", trained / "best.ckpt", "--output=exported")
+    Path("reference").touch()
+    assert {path.stat().st_mode for path in Path("exported").iterdir()} == {Path("reference").stat().st_mode}
+
+
+@pytest.mark.parametrize("is_killed", [True, False])
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_interrupted_export_can_be_repeated(trained, monkeypatch, name, is_killed):
+    args, replace = ["export", "--ckpt_path", trained / "best.ckpt", "--output=exported"], Path.replace
+
+    def fail_to_replace(source, target):
+        if target == Path("exported", name):
+            shutil.copytree("exported", "killed")
+            raise SafetensorError("No space left on device")
+        return replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", fail_to_replace)
+        assert "No space left" in run_cli_expecting_error(*args)
+    if is_killed:
+        Path("killed").replace("exported")
+    run_cli(*args)
+    assert {path.name for path in Path("exported").iterdir()} == {"model.safetensors", "config.json", "README.md"}
+    assert "new or empty directory" in run_cli_expecting_error(*args)
 
 
 def test_a_hub_name_is_downloaded(trained, tmp_path, monkeypatch):

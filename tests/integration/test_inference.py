@@ -160,9 +160,8 @@ def test_an_unfamiliar_image_or_question_gets_no_answer(trained, tmp_path, examp
         ("", True),
         ("", True),
     ]
-    assert [line["reason"] for line in lines[1:]] == [
-        f"The {name} is unlike the training data." for name in ("image", "question")
-    ]
+    assert lines[1]["reason"] == "The image is unlike the training data."
+    assert "'cup'" in lines[2]["reason"] and lines[2]["reason"].endswith("The question is unlike the training data.")
     ask = ["ask", "--ckpt_path", trained / "best.ckpt", "--image=black.png", "--question", example["question"]]
     assert run_cli(*ask) == "No answer. The image is unlike the training data.\n"
     forced = json.loads(run_cli(*ask, "--json", "--abstain=false"))
@@ -171,6 +170,14 @@ def test_an_unfamiliar_image_or_question_gets_no_answer(trained, tmp_path, examp
     assert (
         coverage["answered"] > 95 and coverage["accuracy_by_coverage"]["50"] > coverage["accuracy_by_coverage"]["100"]
     )
+
+
+def test_unknown_wording_gets_no_answer(trained, example):
+    predictor, question = dci_lightning.load(trained / "best.ckpt"), example["question"]
+    for word in ("splenic", "not"):
+        answer = predictor.ask(example["image"], changed := question.replace(" the ", f" the {word} "))
+        assert (answer.answer, answer.abstained) == ("", True) and repr(word) in answer.reason
+        assert dci_lightning.load(trained / "best.ckpt", abstain=False).ask(example["image"], changed).answer
 
 
 def test_boxes_teach_the_attention_where_to_look():

@@ -1,5 +1,6 @@
 """`lightning serve`, in a browser."""
 
+import json
 import shutil
 import signal
 import time
@@ -95,3 +96,9 @@ def test_upload_ask_and_replace(page, trained, tmp_path):
     question.fill(example["question"])
     ask()
     expect(result.locator("h2")).to_have_text("No answer. The image is unlike the training data.")
+    question.fill("Is there a pacemaker?")
+    ask()
+    expect(result.locator("h2")).to_contain_text("No answer. The model was not trained on the word 'pacemaker'.")
+
+    storage = json.dumps([page.context.storage_state(indexed_db=True), page.evaluate("({...sessionStorage})")])
+    assert [text for text in (example["question"], "pacemaker", "plain.dcm", "black.png") if text in storage] == []

@@ -14,12 +14,13 @@ _CHINESE_STOP_WORD_PATTERN = re.compile(
 _WORD_PATTERN = re.compile(r"[^\W\d_][^\W_]*(?:-[^\W_]+)*")
 
 
+def extract_content_words(question: str) -> set[str]:
+    return set(_WORD_PATTERN.findall(_CHINESE_STOP_WORD_PATTERN.sub(" ", question.casefold()))) - STOP_WORDS
+
+
 def find_frequent_concepts(questions: Iterable[str], limit: int) -> list[str]:
     """The `limit` content words with the highest document frequency, with a plural counted under its singular."""
-    word_sets = [
-        set(_WORD_PATTERN.findall(_CHINESE_STOP_WORD_PATTERN.sub(" ", question.casefold()))) - STOP_WORDS
-        for question in questions
-    ]
+    word_sets = list(map(extract_content_words, questions))
     vocabulary = set().union(*word_sets)
     counts: Counter[str] = Counter()
     for words in word_sets:

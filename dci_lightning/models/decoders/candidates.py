@@ -19,6 +19,7 @@ class Candidates:
 
     def __init__(self, lexicon: Lexicon, questions: Sequence[str], choices: Sequence[Sequence[str]]) -> None:
         rows = list(map(lexicon.parse_question, questions, choices))
+        self.questions, self.choices = questions, choices
         self.vocabulary, self.slots = lexicon.answers, [row.slots for row in rows]
         # By row, the training answers that remain, where some are excluded.
         self.restrictions = {

@@ -7,6 +7,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from dci_lightning.utils.errors import require
 
+SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]")
+
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerFast:
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -35,13 +37,20 @@ def deserialize_tokenizer(serialized: str) -> Tokenizer:
     return tokenizer
 
 
+def split_word_tokens(text: str) -> list[str]:
+    """The tokens that `train_word_tokenizer` takes from `text`."""
+    normalized = normalizers.BertNormalizer().normalize_str(text)
+    return [token for token, _ in pre_tokenizers.BertPreTokenizer().pre_tokenize_str(normalized)]
+
+
 def train_word_tokenizer(questions: Sequence[str], vocabulary_size: int) -> str:
     """A serialized word-level tokenizer, for a randomly initialized encoder."""
     tokenizer = Tokenizer(models.WordLevel(unk_token="[UNK]"))
     tokenizer.normalizer = normalizers.BertNormalizer()
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    special_tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
-    trainer = trainers.WordLevelTrainer(vocab_size=vocabulary_size, special_tokens=special_tokens, show_progress=False)
+    trainer = trainers.WordLevelTrainer(
+        vocab_size=vocabulary_size, special_tokens=[*SPECIAL_TOKENS], show_progress=False
+    )
     tokenizer.train_from_iterator(questions, trainer)
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     return tokenizer.to_str()
