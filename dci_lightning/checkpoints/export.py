@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from dci_lightning.checkpoints.agreement import describe_agreement
 from dci_lightning.checkpoints.model_card import create_model_card
 from dci_lightning.checkpoints.portable import require_export_directory, write_export
 from dci_lightning.checkpoints.private_features import remove_features, replace_rare_features
@@ -35,30 +36,36 @@ def export_checkpoint(
 ) -> None:
     """`load_data` returns the DataModule that the checkpoint was trained on, or raises a UserError."""
     require_export_directory(directory := Path(output).expanduser())
-    checkpoint, training = Checkpoint.open(ckpt_path), None
+    checkpoint = Checkpoint.open(ckpt_path)
     config, epoch = _remove_local_paths(checkpoint.config), checkpoint.contents["epoch"]
     weights = {name: tensor.contiguous().clone() for name, tensor in checkpoint.weights.items()}
-    stages, results, is_reduced = config["provenance"]["stages"], read_public_results(checkpoint), False
-    # A stage without a hash is from an export that has already been through this.
+    stages, training, agreement = config["provenance"]["stages"], None, ""
+    # Only an export of format 3 or later has no hash, and it has nothing left to remove.
     if stages[-1]["splits_hash"]:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
         try:
             training = _load_training_records(checkpoint, load_data())
-            model = checkpoint.load_model().to("cuda" if torch.cuda.is_available() else "cpu")
-            replace_rare_features(weights, model, training)
+            model = checkpoint.load_model().to(device)
         except (UserError, OSError) as error:
             print(f"Cannot count the patients behind the model's entries: {get_first_line(error)}\n{REDUCED_NOTICE}")
+            remove_rare_texts(config, weights, training)
             remove_features(weights)
-            is_reduced = True
-        remove_rare_texts(config, weights, training)
+        else:
+            remove_rare_texts(config, weights, training)
+            replace_rare_features(weights, model, training)
+            exported = Checkpoint(directory, {"state_dict": weights}, config).load_model().to(device)
+            agreement = describe_agreement(model, exported, training)
     config["provenance"]["stages"] = [vars(Stage(get_public_title(stage["data"]), "", None)) for stage in stages]
-    card = create_model_card(config, epoch, [] if is_reduced else results)
+    results = read_public_results(checkpoint) if agreement else []
+    card = create_model_card(config, epoch, results, agreement)
     write_export(directory, {"format": FORMAT, "epoch": epoch, "model": config}, weights, card)
-    print(f"Exported to {directory}\n{_describe_rare_answers(config['answers'], training)}".strip())
-    if not is_reduced and not any(metrics["split"] == "test" for metrics in results):
-        print(
+    messages = [f"Exported to {directory}", agreement, _describe_rare_answers(config["answers"], training)]
+    if agreement and not any(metrics["split"] == "test" for metrics in results):
+        messages.append(
             f"The model card has no test figures. To add them, run `lightning test` on {MIN_PATIENT_COUNT} or more "
             "patients before exporting."
         )
+    print(*filter(None, messages), sep="\n")
 
 
 def _load_training_records(checkpoint: Checkpoint, data: RecordSource) -> list[Record]:

@@ -28,7 +28,6 @@ LIMITATIONS = (
     "The licenses of the training data and of the pretrained encoders may restrict its use.",
     "Apart from the trained weights and the list of answers, the files hold nothing from fewer than five patients. "
     "They have no image hashes, so overlap between the training data and a test set cannot be checked.",
-    "Any results were measured on the checkpoint, before the entries of fewer than five patients were removed.",
 )
 
 
@@ -40,8 +39,8 @@ def _describe_encoder(encoders: dict[str, Any], modality: str) -> str:
     return f"{names}, {state}" + ("" if encoders["pretrained"] else ", from random weights")
 
 
-def create_model_card(config: dict[str, Any], epoch: int, results: list[dict[str, Any]]) -> str:
-    """`results` are those of `read_public_results`."""
+def create_model_card(config: dict[str, Any], epoch: int, results: list[dict[str, Any]], agreement: str) -> str:
+    """`results` are those of `read_public_results`, and `agreement` is `describe_agreement`'s or empty."""
     encoders, network = config["settings"]["encoders"], config["settings"]["network"]
     training = {
         "data": ", then ".join(stage["data"] for stage in config["provenance"]["stages"]),
@@ -55,7 +54,8 @@ def create_model_card(config: dict[str, Any], epoch: int, results: list[dict[str
     settings = Table("", [{"setting": name, "value": str(value)} for name, value in training.items()])
     sections = [_describe_results(metrics) for metrics in results]
     sections = sections or [Section("Results", ["This export has no results."])]
-    sections = [Section("Training", tables=[settings]), *sections, Section("Limitations", LIMITATIONS)]
+    notes = [f"The results are the checkpoint's, before rare entries were removed. {agreement}"] if results else []
+    sections = [Section("Training", tables=[settings]), *sections, Section("Limitations", [*LIMITATIONS, *notes])]
     return FRONT_MATTER + Report("Dual Causal Inference model", [INTRODUCTION], sections).render_markdown() + USAGE
 
 

@@ -18,6 +18,8 @@ from dci_lightning.models.precision import use_float32
 
 # A sample can only underestimate a number of patients.
 MAX_IMAGE_COUNT = 4096
+# An image takes its nearest context. Backgrounds are standardized, so none is nearest to this value.
+UNUSED_CONTEXT_VALUE = 100.0
 PROTOTYPES = "model.network.visual_dictionary.entries"
 CONTEXTS = "model.network.intervention.contexts.entries"
 MEAN_PATCH = "model.network.image_projection.token_normalizer.mean"
@@ -38,12 +40,12 @@ def remove_features(weights: dict[str, Tensor]) -> None:
 
 def replace_rare_features(weights: dict[str, Tensor], model: DCI, training: Sequence[Record]) -> None:
     regions, backgrounds, images, questions = _encode_records(model, training)
-    for key, features, default in (
-        (PROTOTYPES, regions, weights[MEAN_PATCH]),
-        (CONTEXTS, backgrounds, torch.zeros(())),
-    ):
-        if len(weights.get(key, ())):
-            weights[key] = replace_rare_entries(weights[key], features, default)
+    if len(weights[PROTOTYPES]):
+        weights[PROTOTYPES] = replace_rare_entries(weights[PROTOTYPES], regions, weights[MEAN_PATCH])
+    if len(contexts := weights.get(CONTEXTS, torch.empty(0))):
+        is_unused = [not members for members in backgrounds.group_by_nearest(contexts)]
+        weights[CONTEXTS] = replace_rare_entries(contexts, backgrounds, torch.zeros(()))
+        weights[CONTEXTS][is_unused] = UNUSED_CONTEXT_VALUE
     for detector, features in zip(DETECTORS, (images, questions), strict=True):
         original = weights[f"{detector}.centroids"]
         weights[f"{detector}.centroids"] = centroids = recompute_centroids(original, features)

@@ -46,7 +46,7 @@ def _describe_load_error(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno != errno.EINVAL:
         return get_first_line(error)
     if match := re.search(r"GLOBAL (\S+)", str(error)):
-        return f"it holds a Python object, {match[1]}. Only tensors and plain values are loaded."
+        return f"it is not a checkpoint of tensors and plain values: it holds a Python object, {match[1]}."
     cause = get_first_line(error.__context__ or error).partition(". ")[0]
     return f"it is truncated, damaged or not a checkpoint ({cause}). Copy it again."
 

@@ -35,7 +35,7 @@ _REPLACEMENTS = (
     (r"(.)[不没]\1", r"\1"),
     (r"有无", "有"),
 )
-_SUFFIX_PATTERN = re.compile(r"(?<=[a-z]{3})(?:ies|ied|ing|ed|es|(?<![su])s|e|y)$")
+_SUFFIX_PATTERN = re.compile(r"(?<=[a-z]{3})(?:ies|ied|ings?|ed|es|(?<![su])s|e|y)$")
 # In "Is there a mass or a nodule?", the answer may be yes or no.
 _INCLUSIVE_PATTERN = re.compile(r"\b(?:there|any|either|evidence|signs?|contain|see)\b")
 

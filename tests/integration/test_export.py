@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from helpers import (
+    SMALL,
     TINY,
     get_only_run,
     read_json,
@@ -20,6 +21,7 @@ from mirror_server import MirrorServer
 from safetensors import SafetensorError
 
 import dci_lightning
+from dci_lightning.cli.data_options import load_data
 
 FORMAT_1_RUN = Path(__file__).parents[1] / "fixtures" / "format_1" / "run"
 
@@ -50,13 +52,25 @@ def test_export_has_no_local_path_or_patient_hash(tmp_path):
     assert "new or empty directory" in run_cli_expecting_error("export", "--ckpt_path=exported", "--output", run)
 
 
-def test_export_answers_like_its_checkpoint(trained):
-    assert "no test figures" not in run_cli("export", "--ckpt_path", trained / "best.ckpt", "--output=exported")
-    accuracy = read_json(trained / "metrics.json")["accuracy"]["overall"]
-    assert f"| {accuracy:.1f} " in Path("exported/README.md").read_text()
-    predictor, lines = dci_lightning.load("exported"), read_jsonl(trained / "predictions.jsonl")[::3]
-    answers = [predictor.ask(line["image"], line["question"]).answer for line in lines]
-    assert answers == ["" if line["abstained"] else line["prediction"] for line in lines]
+@pytest.mark.slow
+def test_export_answers_like_its_checkpoint_if_no_entry_is_rare():
+    settings = ["--model.encoders.freeze_vision=true", "--model.network.prototypes=2", "--model.network.contexts=2"]
+    run_cli("fit", *SMALL, "--data.images=40", *settings)
+    run_cli("test", "--ckpt_path", (run := get_only_run()) / "best.ckpt")
+    output = run_cli("export", "--ckpt_path", run / "best.ckpt", "--output=exported")
+    assert "240 of 240" in output and "no test figures" not in output
+    assert f"| {read_json(run / 'metrics.json')['accuracy']['overall']:.1f} " in Path("exported/README.md").read_text()
+    run_cli("test", "--ckpt_path=exported", "--config", run / "config.yaml", "--output=results")
+    assert read_jsonl("results/predictions.jsonl") == read_jsonl(run / "predictions.jsonl")
+
+
+def test_export_reports_changed_answers(trained):
+    """A fine-tuned encoder leaves prototypes that are nearest to no patient."""
+    output = run_cli("export", "--ckpt_path", trained / "best.ckpt", "--output=exported")
+    predictors = [dci_lightning.load(path, abstain=False) for path in (trained / "best.ckpt", "exported")]
+    records = load_data("test", [f"--ckpt_path={trained / 'best.ckpt'}"]).get_records("train")[::3]
+    same_count = sum(len({p.ask(r.image, r.question).answer for p in predictors}) == 1 for r in records)
+    assert f"to {same_count} of 256" in output and same_count > 200
 
 
 def test_card_has_only_this_checkpoints_figures(monkeypatch, tmp_path):
@@ -102,7 +116,8 @@ def test_a_hub_name_is_downloaded(trained, tmp_path, monkeypatch):
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
         args = ["--ckpt_path=lab/model", "--image", line["image"], "--question", line["question"], "--json"]
         output = wait_for_process(start_process("ask", *args))
-    assert json.loads(output.splitlines()[-1])["confidence"] == pytest.approx(line["confidence"], abs=1e-4)
+    expected = dci_lightning.load("exported").ask(line["image"], line["question"])
+    assert json.loads(output.splitlines()[-1])["confidence"] == pytest.approx(expected.confidence, abs=1e-4)
 
 
 def test_a_mistyped_local_path_is_not_taken_for_a_hub_name():
