@@ -1,7 +1,7 @@
 """Facts about the training data that inference shows or depends on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from dci_lightning.data.boxes import find_supervised_boxes
@@ -35,5 +35,5 @@ class TrainingSummary:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        vocabulary = values["vocabulary"]
-        return cls(**values | {"vocabulary": vocabulary and QuestionVocabulary(**vocabulary)})
+        summary = cls(**values)
+        return replace(summary, vocabulary=values["vocabulary"] and QuestionVocabulary(**values["vocabulary"]))
