@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from dci_lightning.data.answers import normalize_text
 from dci_lightning.data.records import Record
+from dci_lightning.datamodules.readers.prediction_checks import JoinValidator
 from dci_lightning.datamodules.readers.rows import read_rows
 from dci_lightning.datamodules.readers.schema import Row, RowError
 from dci_lightning.evaluation.predictions import Predictions
@@ -41,9 +41,10 @@ def join_predictions(records: Sequence[Record], rows: Sequence[Row], source: Pat
         reference: A name for `records`, for error messages.
     """
     texts, probabilities, problems = [], [], []
+    validator = JoinValidator(records, rows, reference)
     for record, row in zip(records, _match_rows(records, rows, source, reference), strict=True):
         try:
-            _require_same_question(record, row, reference)
+            validator.validate_row(record, row)
             texts.append(resolve_prediction(record, _get_field(row, PREDICTION_COLUMNS)))
             probabilities.append(_parse_probability(row))
         except RowError as error:
@@ -62,10 +63,21 @@ def _match_rows(records: Sequence[Record], rows: Sequence[Row], source: Path, re
     expected_ids = dict.fromkeys(record.id for record in records)
     counts = Counter(map(_canonicalize_id, expected_ids))
     aliases = {key: identifier for identifier in expected_ids if counts[key := _canonicalize_id(identifier)] == 1}
+
+    def list_ids(columns: Sequence[str]) -> list[str]:
+        return [aliases.get(_canonicalize_id(text), text) for text in (_get_field(row, columns) for row in rows)]
+
+    row_ids = list_ids(ID_COLUMNS)
+    if rows[0].cells.keys() >= set(ID_COLUMNS):
+        other_ids = list_ids(ID_COLUMNS[::-1])
+        require(
+            other_ids == row_ids or set(other_ids) != expected_ids.keys(),
+            f"The columns id and question_id of {source} differ, and question_id has the ids of {reference}. "
+            "Remove the column that is not the question's id.",
+        )
     rows_by_id = defaultdict(list)
-    for row in rows:
-        identifier = _get_field(row, ID_COLUMNS)
-        rows_by_id[aliases.get(_canonicalize_id(identifier), identifier)].append(row)
+    for identifier, row in zip(row_ids, rows, strict=True):
+        rows_by_id[identifier].append(row)
     ids_by_problem = {
         "missing": [identifier for identifier in expected_ids if identifier not in rows_by_id],
         "unknown": [identifier for identifier in rows_by_id if identifier not in expected_ids],
@@ -86,18 +98,6 @@ def _match_rows(records: Sequence[Record], rows: Sequence[Row], source: Path, re
 
 def _canonicalize_id(identifier: str) -> str:
     return match[1].lstrip("0") or "0" if (match := _INTEGER.fullmatch(identifier)) else identifier
-
-
-def _require_same_question(record: Record, row: Row, reference: str) -> None:
-    """Ids are often row numbers, which another data set has too. A prompt may add text around the question."""
-    question, image_hash = row.get_text("question"), row.get_text("image_hash")
-    if question and normalize_text(record.question) not in normalize_text(question):
-        difference = f"the question {quote_cell(question)}, but {quote_cell(record.question)}"
-    elif image_hash and image_hash != record.image_hash:
-        difference = f"the image_hash {quote_cell(image_hash)}, but another image"
-    else:
-        return
-    raise RowError(f"id {quote_cell(record.id)} has {difference} in {reference}", row.origin)
 
 
 def _parse_probability(row: Row) -> float | None:
