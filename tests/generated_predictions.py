@@ -27,3 +27,20 @@ def create_yes_no_predictions(seed, patient_count=40, questions_per_patient=5):
             predictions.texts.append("yes" if margin > 0 else "no")
             predictions.yes_probabilities.append(round(float(1 / (1 + np.exp(-margin))), 1))
     return predictions
+
+
+def create_finding_predictions(findings, sites, patient_count=300, seed=0):
+    """Findings are rare and more prevalent at later sites, and one question in three is negated."""
+    generator, predictions = np.random.default_rng(seed), Predictions([], [], [])
+    for patient in range(patient_count):
+        site_index = patient % len(sites)
+        for finding in findings:
+            is_present, is_negated = generator.random() < 0.1 + 0.05 * site_index, bool(generator.random() < 1 / 3)
+            probability = round(1 / (1 + np.exp(1.5 - (2.5 - site_index / 2) * is_present - generator.normal())), 2)
+            yes_probability = float(1 - probability if is_negated else probability)
+            fields = {"patient": str(patient), "metadata": {"site": sites[site_index]}, "is_negated": is_negated}
+            answer = "yes" if is_present != is_negated else "no"
+            predictions.records.append(create_record(len(predictions.records), answer, finding=finding, **fields))
+            predictions.texts.append("yes" if (probability > 0.5) != is_negated else "no")
+            predictions.yes_probabilities.append(yes_probability)
+    return predictions

@@ -105,7 +105,7 @@ def _load_reference(
 
 
 def _merge_records(records: Sequence[Record], file: PredictionFile, reference: str) -> list[Record]:
-    """Require the same questions in `file`, and add the clusters and groups that only it has."""
+    """Require the same questions in `file`, and add the clusters, groups and findings that only it has."""
     others = {record.id: record for record in file.records}
     require(others.keys() == {record.id for record in records}, f"{file.path} and {reference} have different ids.")
     pairs = [(record, others[record.id]) for record in records]
@@ -126,6 +126,8 @@ def _merge_records(records: Sequence[Record], file: PredictionFile, reference: s
             patient=record.patient or other.patient,
             question_type=record.question_type or other.question_type,
             subset=record.subset or other.subset,
+            finding=record.finding or other.finding,
+            is_negated=record.is_negated or other.is_negated,
             metadata=other.metadata | record.metadata,
         )
         for record, other in pairs

@@ -7,6 +7,7 @@ from dci_lightning.cli.data_options import load_data, select_records
 from dci_lightning.datamodules.readers.predictions import IdMismatchError, join_predictions, read_prediction_rows
 from dci_lightning.evaluation.predictions import PREDICTIONS_NAME, format_predictions, hash_scored_rows
 from dci_lightning.evaluation.result_files import describe_location, format_json, write_results
+from dci_lightning.evaluation.roc_curves import ROC_NAME, draw_roc_curves
 from dci_lightning.evaluation.terminal import format_scores
 from dci_lightning.training.run_directory import FORMAT
 from dci_lightning.utils.errors import UserError, escape_control_characters
@@ -37,7 +38,8 @@ def score_file(predictions: str, output: str, split: list[str] | None, data_opti
         for text, probability in zip(joined.texts, joined.yes_probabilities, strict=True)
     )
     contents = format_predictions(records, outputs, chain(*data.splits.values()))
-    archive = write_results(directory, {PREDICTIONS_NAME: contents, "metrics.json": format_json(metrics)})
+    files = {PREDICTIONS_NAME: contents, ROC_NAME: draw_roc_curves(joined), "metrics.json": format_json(metrics)}
+    archive = write_results(directory, files)
     print(f"\n{escape_control_characters(title)}\n{format_scores(scores)}\n")
     if empty_count:
         print(f"{empty_count:,} prediction(s) are empty, and count as wrong.")

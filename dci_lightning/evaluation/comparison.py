@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from dci_lightning.evaluation.bootstrap import Difference
 from dci_lightning.evaluation.predictions import Predictions
 from dci_lightning.evaluation.report import INCLUDES_ZERO_MARKER, Report, Section, Table, format_difference
-from dci_lightning.evaluation.scoring import MIN_DIFFERENCE_CLUSTERS, compute_correctness, compute_group_differences
-from dci_lightning.evaluation.terminal import create_score_tables, describe_worst_groups
+from dci_lightning.evaluation.scoring import compute_correctness, compute_group_differences
+from dci_lightning.evaluation.terminal import create_score_tables, describe_scores
 
 FORMAT = 1
 
@@ -49,15 +49,11 @@ def create_report(models: Sequence[ComparedModel], reference: str, all_metrics: 
     notes = [
         *(f"Model {number}: {model.name}" for number, model in enumerate(models, 1)),
         f"Accuracy in percent on the {first['questions']['overall']:,} questions of {reference}. A difference is "
-        f"paired by question, and its 95% interval resamples {clusters['overall']:,} patient(s) or image(s). "
+        f"paired by question, and its 95% interval is clustered by {clusters['overall']:,} patient(s) or image(s). "
         "It does not include the variation between training runs.",
     ]
     if any(difference.includes_zero for model in models for difference in model.differences.values()):
         notes.append(f"{INCLUDES_ZERO_MARKER} marks an interval that includes zero.")
-    if min(clusters.values()) < MIN_DIFFERENCE_CLUSTERS:
-        notes.append(
-            f"A group with fewer than {MIN_DIFFERENCE_CLUSTERS} patients or images has the interval -100 to +100."
-        )
     sections = []
     for number, model in enumerate(models[1:], 2):
         rows = [
@@ -73,7 +69,7 @@ def create_report(models: Sequence[ComparedModel], reference: str, all_metrics: 
         sections.append(Section(f"Model {number} minus model 1", tables=[Table("", rows)]))
     if all_metrics:
         sections += [
-            Section(f"Model {number}: {name}", describe_worst_groups(scores), create_score_tables(scores))
+            Section(f"Model {number}: {name}", describe_scores(scores), create_score_tables(scores))
             for number, (name, scores, _) in enumerate(models, 1)
         ]
     return Report("Paired comparison", notes, sections)

@@ -35,6 +35,8 @@ def describe_record(record: Record) -> dict[str, Any]:
         "alternative_answers": record.alternative_answers,
         "choices": record.choices,
         "metadata": record.metadata,
+        "finding": record.finding,
+        "is_negated": record.is_negated,
     }
     return {
         "id": record.id,
@@ -103,6 +105,8 @@ def _rebuild_record(row: dict[str, Any], origin: str) -> Record:
         answer_type=_require_text(row["answer_type"] or ""),
         question_type=_require_text(row.get("question_type") or ""),
         subset=_require_text(row.get("subset") or ""),
+        finding=_require_text(row.get("finding") or ""),
+        is_negated=row.get("is_negated") is True,
     )
 
 

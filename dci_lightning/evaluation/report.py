@@ -13,6 +13,7 @@ from dci_lightning.evaluation.bootstrap import Difference
 from dci_lightning.utils.errors import escape_control_characters
 
 INCLUDES_ZERO_MARKER = "†"
+PARTIAL_MARKER = "*"
 GLOSSARY = {
     "accuracy": "The share of predictions that equal an accepted answer, ignoring case, spacing and a final period.",
     "normalized accuracy": "Accuracy that also ignores punctuation, articles and the spelling of numbers up to ten.",
@@ -20,11 +21,13 @@ GLOSSARY = {
     "closed": "Questions with a fixed set of answers, such as yes or no.",
     "token F1": "For open questions, the harmonic mean of the precision and the recall of the predicted words.",
     "token recall": "For open questions, the percentage of the reference answer's words that the prediction contains.",
-    "sensitivity": "Accuracy on the questions whose answer is yes.",
-    "specificity": "Accuracy on the questions whose answer is no.",
+    "sensitivity": "Accuracy on the questions whose answer is yes, or whose finding is present.",
+    "specificity": "Accuracy on the questions whose answer is no, or whose finding is absent.",
     "AUROC": "The probability that a question whose answer is yes gets a higher score than one whose answer is no.",
+    "AUPRC": "The area under the precision-recall curve, as average precision. Chance is the prevalence.",
+    "prevalence": "The percentage of a finding's questions in which it is present.",
     "difference": "One model's accuracy minus another's on the same questions, in percentage points.",
-    "interval": "A 95% confidence interval. It resamples whole patients, or whole images if no patients are named.",
+    "interval": "A 95% confidence interval. Its independent units are patients, or images if no patients are named.",
     "cluster": "The questions that are linked by a patient or by an identical image.",
     "seed": "One repetition of training, with its own initial weights and batch order.",
     "epoch": "One pass over the training questions.",
@@ -132,6 +135,11 @@ class Report:
             yield from (section.title, *section.notes)
             for table in (table for table in section.tables if table.rows):
                 yield from (table.title, *(cell for row in table.get_cells() for cell in row))
+
+
+def format_estimate(value: float, interval: Sequence[float]) -> str:
+    """Return a value with its interval, such as "71.2 (66.0-75.9)"."""
+    return "{:.1f} ({:.1f}-{:.1f})".format(value, *interval)
 
 
 def format_difference(difference: Difference) -> str:

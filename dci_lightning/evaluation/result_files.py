@@ -1,13 +1,13 @@
 """Result files, written so that earlier results are never lost."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from dci_lightning.utils.files import create_numbered_directory, write_text
+from dci_lightning.utils.files import create_numbered_directory, write_atomically, write_text
 
 
 def format_json(value: Any) -> str:
@@ -20,18 +20,30 @@ def format_jsonl(rows: Iterable[Any]) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
-def write_results(directory: Path, files: dict[str, str]) -> Path | None:
-    """Write `files` (name: text) in order. If existing ones differ, move them to `earlier-N/` and return that."""
+def write_results(directory: Path, files: Mapping[str, str | bytes | None]) -> Path | None:
+    """Write `files` (name: contents) in order. If existing ones differ, move them to `earlier-N/` and return that.
+
+    None stands for an optional file that these results lack, so that an earlier one does not pass for theirs.
+    """
     with FileLock(directory / ".results.lock"):
-        existing = [directory / name for name in reversed(files) if (directory / name).exists()]
+        existing = [directory / name for name in reversed([*files]) if (directory / name).exists()]
         archive = None
-        if any(path.read_text(encoding="utf-8", errors="replace") != files[path.name] for path in existing):
+        if any(not _has_contents(path, files[path.name]) for path in existing):
             archive = create_numbered_directory(directory, "earlier-")
             for path in existing:
                 path.rename(archive / path.name)
-        for name, text in files.items():
-            write_text(directory / name, text)
+        for name, contents in files.items():
+            if isinstance(contents, str):
+                write_text(directory / name, contents)
+            elif contents is not None:
+                with write_atomically(directory / name) as temporary_path:
+                    temporary_path.write_bytes(contents)
     return archive
+
+
+def _has_contents(path: Path, contents: str | bytes | None) -> bool:
+    is_text = isinstance(contents, str)
+    return contents == (path.read_text(encoding="utf-8", errors="replace") if is_text else path.read_bytes())
 
 
 def describe_location(directory: Path, archive: Path | None) -> str:

@@ -1,90 +1,106 @@
-"""Statistics of every group at once, as functions of the clusters' bootstrap weights."""
+"""Metrics, each with the influence of every question on it, from which `intervals` derives its variance."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
+
+# The largest standard deviation of a value from 0 to 1.
+MAX_DEVIATION = 0.5
 
 
-class Memberships(NamedTuple):
-    """One entry for each pair of a question and a group that contains it."""
-
-    questions: np.ndarray
-    groups: np.ndarray
-    clusters: np.ndarray
-    group_count: int
-    cluster_count: int
-
-    def select(self, is_selected: np.ndarray) -> "Memberships":
-        """Keep the entries of the questions for which `is_selected` is true."""
-        mask = is_selected[self.questions]
-        return self._replace(questions=self.questions[mask], groups=self.groups[mask], clusters=self.clusters[mask])
-
-    def sum_by_cluster(self, values: np.ndarray | None = None) -> csr_array:
-        """Return the sums (groups, clusters) of the questions' `values`, or else their counts."""
-        data = np.ones(len(self.questions)) if values is None else values[self.questions]
-        sums = csr_array((data, (self.groups, self.clusters)), shape=(self.group_count, self.cluster_count))
-        sums.eliminate_zeros()
-        return sums
-
-    def count_clusters(self) -> np.ndarray:
-        return np.diff(self.sum_by_cluster().indptr)
-
-
-class Statistic(Protocol):
-    """A metric from 0 to 1.
+class Estimate(NamedTuple):
+    """A metric's `value`. Each array has one entry for each question that the metric uses.
 
     Attributes:
-        cluster_counts: For each group, the number of clusters that the value rests on.
-        row_count: The first dimension of the largest intermediate array, which bounds the batch of resamples.
+        clusters: The question's cluster index.
+        weights: The question's share of the sample that limits the precision. They sum to 1.
+        influences: The question's first-order contribution to the error of `value`.
     """
 
-    cluster_counts: np.ndarray
-    row_count: int
-
-    def compute_values(self, weights: np.ndarray) -> np.ndarray:
-        """Map `weights` (clusters, resamples) to values (groups, resamples), with NaN where undefined."""
-
-
-class GroupMean:
-    """The mean of `values`, which has one entry for each question."""
-
-    def __init__(self, memberships: Memberships, values: np.ndarray) -> None:
-        self.sums, self.counts = memberships.sum_by_cluster(values), memberships.sum_by_cluster()
-        self.cluster_counts, self.row_count = memberships.count_clusters(), memberships.group_count
-
-    def compute_values(self, weights: np.ndarray) -> np.ndarray:
-        with np.errstate(invalid="ignore"):
-            return (self.sums @ weights) / (self.counts @ weights)
+    value: float
+    clusters: np.ndarray
+    weights: np.ndarray
+    influences: np.ndarray
 
 
-class GroupAUROC:
-    """The probability that a positive question has a higher score than a negative one. A tie counts half."""
+def estimate_mean(values: np.ndarray, clusters: np.ndarray) -> Estimate:
+    mean, weights = float(values.mean()), np.full(len(values), 1 / len(values))
+    return Estimate(mean, clusters, weights, _correct_leverage((values - mean) * weights, clusters))
 
-    def __init__(self, memberships: Memberships, scores: np.ndarray, is_positive: np.ndarray) -> None:
-        positives, negatives = memberships.select(is_positive), memberships.select(~is_positive)
-        self.cluster_counts = np.minimum(positives.count_clusters(), negatives.count_clusters())
-        # Keys sort by group and then by score, so one cumulative sum serves all groups.
-        ranks, stride = np.unique(scores, return_inverse=True)[1], len(scores)
-        positive_keys, negative_keys = (part.groups * stride + ranks[part.questions] for part in (positives, negatives))
-        order = negative_keys.argsort()
-        sorted_keys, self.negative_clusters = negative_keys[order], negatives.clusters[order]
-        self.group_bounds = sorted_keys.searchsorted(np.arange(memberships.group_count + 1) * stride)
-        self.lower_bounds, self.upper_bounds = (sorted_keys.searchsorted(positive_keys, s) for s in ("left", "right"))
-        self.positive_clusters, self.positive_counts = positives.clusters, positives.sum_by_cluster()
-        count = len(positive_keys)
-        self.group_sums = csr_array(
-            (np.ones(count), (positives.groups, np.arange(count))), shape=(memberships.group_count, count)
-        )
-        self.row_count = max(count, len(negative_keys), memberships.group_count)
 
-    def compute_values(self, weights: np.ndarray) -> np.ndarray:
-        cumulative = np.zeros((len(self.negative_clusters) + 1, weights.shape[1]))
-        np.cumsum(weights.take(self.negative_clusters, 0), axis=0, out=cumulative[1:])
-        doubled_ranks = cumulative.take(self.lower_bounds, 0)
-        doubled_ranks += cumulative.take(self.upper_bounds, 0)
-        doubled_ranks *= weights.take(self.positive_clusters, 0)
-        positive_counts, offsets = self.positive_counts @ weights, cumulative[self.group_bounds]
-        concordant_counts = self.group_sums @ doubled_ranks / 2 - positive_counts * offsets[:-1]
-        with np.errstate(invalid="ignore"):
-            return concordant_counts / (positive_counts * np.diff(offsets, axis=0))
+def average_estimates(estimates: Sequence[Estimate]) -> Estimate:
+    """Return the unweighted mean of `estimates`, which may share clusters."""
+    values, *arrays = zip(*estimates, strict=True)
+    clusters, weights, influences = map(np.concatenate, arrays)
+    return Estimate(fmean(values), clusters, weights / len(values), influences / len(values))
+
+
+def estimate_auroc(scores: np.ndarray, is_positive: np.ndarray, clusters: np.ndarray) -> Estimate:
+    """Return the AUROC, with the influences of DeLong's method. Both classes must occur."""
+    ranks, positive_counts, negative_counts = count_by_score(scores, is_positive)
+    # For each question, the share of the other class that it is ordered correctly with.
+    placements = np.where(
+        is_positive, _compute_midranks(negative_counts)[ranks], 1 - _compute_midranks(positive_counts)[ranks]
+    )
+    value = float(placements[is_positive].mean())
+    influences = (placements - value) / np.where(is_positive, positive_counts.sum(), negative_counts.sum())
+    return _create_two_class_estimate(value, influences, is_positive, clusters)
+
+
+def estimate_auprc(scores: np.ndarray, is_positive: np.ndarray, clusters: np.ndarray) -> Estimate:
+    """Return the average precision. Both classes must occur."""
+    ranks, positive_counts, negative_counts = count_by_score(scores, is_positive)
+    retrieved_counts = (positive_counts + negative_counts)[::-1].cumsum()[::-1]
+    precisions = positive_counts[::-1].cumsum()[::-1] / retrieved_counts
+    value, slopes = float(precisions[ranks[is_positive]].mean()), positive_counts / retrieved_counts
+    # A question also changes the precision at every threshold up to its score.
+    influences = is_positive * (precisions - value + slopes.cumsum())[ranks] - (slopes * precisions).cumsum()[ranks]
+    return _create_two_class_estimate(value, influences / positive_counts.sum(), is_positive, clusters)
+
+
+def compute_weighted_auroc(
+    scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray | float = 1.0
+) -> float | None:
+    """Return the AUROC from 0 to 1, or None if a class has no weight."""
+    _, positive_weights, negative_weights = count_by_score(scores, is_positive, weights)
+    if not (positive_weights.any() and negative_weights.any()):
+        return None
+    return float(np.average(_compute_midranks(negative_weights), weights=positive_weights))
+
+
+def count_by_score(
+    scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray | float = 1.0
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each question's rank among the distinct scores, and the positive and negative weight at each rank."""
+    ranks = np.unique(scores, return_inverse=True)[1]
+    return ranks, np.bincount(ranks, is_positive * weights), np.bincount(ranks, ~is_positive * weights)
+
+
+def _compute_midranks(counts: np.ndarray) -> np.ndarray:
+    """Return the share of `counts` below each rank. A tie counts half."""
+    return (counts.cumsum() - counts / 2) / counts.sum()
+
+
+def _create_two_class_estimate(
+    value: float, influences: np.ndarray, is_positive: np.ndarray, clusters: np.ndarray
+) -> Estimate:
+    masks = (is_positive, ~is_positive)
+    for mask in masks:
+        influences[mask] = _correct_leverage(influences[mask], clusters[mask])
+    # The class with fewer effective clusters limits the precision.
+    limiting_mask = max(masks, key=lambda mask: _compute_cluster_shares(clusters[mask]).mean())
+    return Estimate(value, clusters, limiting_mask / limiting_mask.sum(), influences)
+
+
+def _compute_cluster_shares(clusters: np.ndarray) -> np.ndarray:
+    """Return, for each question, the share of the questions that are in its cluster."""
+    _, indices, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
+    return sizes[indices] / len(clusters)
+
+
+def _correct_leverage(influences: np.ndarray, clusters: np.ndarray) -> np.ndarray:
+    """Apply the CR2 correction, as a large cluster biases its own residual toward 0. One cluster has no residual."""
+    shares = _compute_cluster_shares(clusters)
+    return np.full(len(clusters), MAX_DEVIATION / len(clusters)) if shares[0] == 1 else influences / np.sqrt(1 - shares)

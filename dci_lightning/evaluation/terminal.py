@@ -6,8 +6,9 @@ from typing import Any
 
 from tabulate import tabulate
 
-from dci_lightning.evaluation.report import Report, Table
-from dci_lightning.evaluation.scoring import sort_group_names
+from dci_lightning.evaluation.finding_tables import create_finding_tables, describe_findings
+from dci_lightning.evaluation.groups import sort_group_names
+from dci_lightning.evaluation.report import PARTIAL_MARKER, Report, Table, format_estimate
 from dci_lightning.utils.errors import escape_control_characters
 
 LINE_WIDTH = 100
@@ -39,12 +40,18 @@ def format_metric(scores: Mapping[str, Any], metric: str, group: str) -> str:
     """Return a value with its interval, such as "71.2 (66.0-75.9)", or "-" where the metric is undefined."""
     if group not in scores[metric]:
         return "-"
-    low, high = (scores["intervals"] if metric == "accuracy" else scores["metric_intervals"][metric])[group]
-    return f"{scores[metric][group]:.1f} ({low:.1f}-{high:.1f})"
+    interval = (scores["intervals"] if metric == "accuracy" else scores["metric_intervals"][metric])[group]
+    is_partial = metric == "auroc" and _count_missing_probabilities(scores, group)
+    return format_estimate(scores[metric][group], interval) + (PARTIAL_MARKER if is_partial else "")
+
+
+def _count_missing_probabilities(scores: Mapping[str, Any], group: str) -> int:
+    counts = scores["metric_questions"]
+    return counts["sensitivity"][group] + counts["specificity"][group] - counts["auroc"][group]
 
 
 def create_score_tables(scores: Mapping[str, Any]) -> list[Table]:
-    """Return a table for each kind of question that has metrics."""
+    """Return a table for each kind of question that has metrics, and those of the findings."""
     tables = []
     for title, headers in METRIC_TABLES.items():
         metrics = [metric for metric in headers if scores[metric]]
@@ -54,22 +61,35 @@ def create_score_tables(scores: Mapping[str, Any]) -> list[Table]:
             | {headers[metric]: format_metric(scores, metric, group) for metric in metrics}
             for group in sort_group_names({group for metric in metrics for group in scores[metric]})
         ]
-        tables += [Table("", rows)] * bool(rows)
-    return tables
+        if rows:
+            tables.append(Table("", rows))
+    return tables + create_finding_tables(scores)
 
 
-def describe_worst_groups(scores: Mapping[str, Any]) -> list[str]:
-    return [
+def describe_scores(scores: Mapping[str, Any]) -> list[str]:
+    """Return the notes that accompany the tables of `create_score_tables`."""
+    notes = []
+    if scores["auroc"] and (missing_count := _count_missing_probabilities(scores, "overall")):
+        count = scores["metric_questions"]["auroc"]["overall"]
+        notes.append(
+            f"{PARTIAL_MARKER} Computed only on the questions that have a yes_probability: {count:,} of "
+            f"{count + missing_count:,} yes/no questions."
+        )
+    notes += [
         f"Worst group of {column}: {worst['group']}, accuracy {format_metric(scores, 'accuracy', worst['group'])}."
         for column, worst in scores["worst_groups"].items()
     ]
+    return notes + describe_findings(scores)
 
 
 def format_scores(scores: Mapping[str, Any]) -> str:
     """Format the result of `score_predictions` with `intervals=True`."""
-    heading = f"Percent, with 95% intervals that resample {scores['clusters']['overall']:,} patient(s) or image(s)."
-    tables = [format_table(table.rows) for table in create_score_tables(scores)]
-    return "\n\n".join(filter(None, [heading, *tables, format_paragraphs(describe_worst_groups(scores))]))
+    heading = f"Percent, with 95% intervals clustered by {scores['clusters']['overall']:,} patient(s) or image(s)."
+    tables = [
+        f"{format_paragraphs([title])}\n{format_table(rows)}" if title else format_table(rows)
+        for title, rows in create_score_tables(scores)
+    ]
+    return "\n\n".join(filter(None, [heading, *tables, format_paragraphs(describe_scores(scores))]))
 
 
 def format_paragraphs(paragraphs: Iterable[str]) -> str:

@@ -12,14 +12,16 @@ from typing import Any, cast
 from lightning.pytorch import Trainer
 
 from dci_lightning.callbacks.task import gather_from_ranks
+from dci_lightning.checkpoints.refit_status import describe_unfinished_refit
 from dci_lightning.checkpoints.serialization import SELECTED_NAME, Checkpoint, get_run_directory
 from dci_lightning.data.records import Record, merge_validation
 from dci_lightning.data.source import RecordSource
 from dci_lightning.evaluation.baselines import predict_question_only
 from dci_lightning.evaluation.coverage import describe_coverage, measure_coverage
-from dci_lightning.evaluation.predictions import Predictions, format_predictions, hash_scored_rows
+from dci_lightning.evaluation.predictions import PREDICTIONS_NAME, Predictions, format_predictions, hash_scored_rows
 from dci_lightning.evaluation.provenance import Provenance, check_overlap
 from dci_lightning.evaluation.result_files import describe_location, format_json, write_results
+from dci_lightning.evaluation.roc_curves import ROC_NAME, draw_roc_curves
 from dci_lightning.evaluation.scoring import is_correct, score_predictions
 from dci_lightning.evaluation.terminal import format_scores
 from dci_lightning.inference.answers import Answer
@@ -65,6 +67,8 @@ def open_checkpoint(experiment: Experiment) -> tuple[Checkpoint, Path]:
             checkpoint = Checkpoint.open(selected_path)
     encoders = checkpoint.settings.encoders
     log.info(f"Checkpoint: {checkpoint.path}, with its own model settings ({encoders.vision}, {encoders.text})")
+    if notice := describe_unfinished_refit(checkpoint):
+        log.warning(notice)
     return checkpoint, Path(experiment.config.output or get_run_directory(checkpoint.path)).expanduser()
 
 
@@ -104,7 +108,8 @@ def evaluate(experiment: Experiment) -> None:
     answers, encoders = module.evaluator.answers, module.settings.encoders
     records = [record for record in data.get_records(split) if record.id in answers]
     outputs = [answers[record.id] for record in records]
-    scores = Predictions(records, [a.answer for a in outputs], [a.yes_probability for a in outputs]).compute_scores()
+    predictions = Predictions(records, [a.answer for a in outputs], [a.yes_probability for a in outputs])
+    scores, refit_notice = predictions.compute_scores(), describe_unfinished_refit(checkpoint)
     question_only_accuracy = None
     if train := get_own_training_records(module.provenance, data):
         question_only_accuracy = score_predictions(records, predict_question_only(train, records))["accuracy"][
@@ -124,6 +129,7 @@ def evaluate(experiment: Experiment) -> None:
         "overlap": overlap.to_dict(),
         "run": get_run_directory(checkpoint.path).resolve().name,
         "checkpoint": checkpoint.path.name,
+        "refit_unfinished": refit_notice is not None,
         "epoch": checkpoint.contents["epoch"] + 1,
         "seed": module.provenance.seed,
         "encoders": {"vision": encoders.vision, "text": encoders.text, "pretrained": encoders.pretrained},
@@ -131,13 +137,19 @@ def evaluate(experiment: Experiment) -> None:
         "scored_rows": hash_scored_rows(records),
     }
     prefix = "" if split == "test" else "validation_"
-    predictions = format_predictions(records, map(_describe_answer, outputs), chain(*data.splits.values()))
-    files = {f"{prefix}predictions.jsonl": predictions, f"{prefix}metrics.json": format_json(metrics)}
-    archive = write_results(directory, files)
+    files = {
+        PREDICTIONS_NAME: format_predictions(records, map(_describe_answer, outputs), chain(*data.splits.values())),
+        ROC_NAME: draw_roc_curves(predictions),
+        "metrics.json": format_json(metrics),
+    }
+    archive = write_results(directory, {prefix + name: contents for name, contents in files.items()})
     print(f"\n{data.title}: {split}\n{format_scores(scores)}\n\n{describe_coverage(metrics['coverage'])}")
     if question_only_accuracy is not None:
         print(_describe_question_only(scores["accuracy"]["overall"], question_only_accuracy))
     print(f"{overlap.describe()}\n{describe_location(directory, archive)}")
+    if refit_notice:
+        # Repeated, as the tables scroll the warning out of view.
+        print(refit_notice)
 
 
 def predict(experiment: Experiment) -> None:

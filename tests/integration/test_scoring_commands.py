@@ -1,6 +1,7 @@
 """`lightning splits`, `score` and `compare`, and the metrics of `test`."""
 
 import json
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -8,8 +9,19 @@ from pathlib import Path
 import generated
 import pandas as pd
 import pytest
-from helpers import read_json, read_jsonl, run_cli, run_cli_expecting_error, start_process, wait_for_process
+from helpers import (
+    SMALL,
+    get_only_run,
+    read_json,
+    read_jsonl,
+    run_cli,
+    run_cli_expecting_error,
+    start_process,
+    wait_for_process,
+)
 
+from dci_lightning.callbacks import Refit
+from dci_lightning.datamodules import Phantom
 from dci_lightning.evaluation.result_files import format_jsonl
 from dci_lightning.models.dci import DCI
 from dci_lightning.training import evaluate
@@ -103,7 +115,8 @@ def test_compare_gives_the_same_differences_from_files_and_from_the_data(questio
     assert "No input has reference answers" in run_cli_expecting_error("compare", empty, exact)
     run_cli("score", *DATA, "--predictions", exact, "--output=scored")
     output = run_cli("compare", empty, "scored", empty, "--output=first")
-    assert "+100.0 (+100.0 to +100.0)" in output and "+0.0 (+0.0 to +0.0) †" in output and "site/B" in output
+    # With 8 patients, the Clopper-Pearson bound on the share of unseen outcomes is 37%.
+    assert "+100.0 (+26.6 to +100.0)" in output and "+0.0 (-36.7 to +36.7) †" in output and "site/B" in output
     run_cli("compare", *DATA, empty, "scored", empty, "--output=second")
     assert read_json("first/comparison.json") == read_json("second/comparison.json")
     assert "<dt>†</dt>" in Path("first/report.html").read_text()
@@ -150,3 +163,43 @@ def test_test_says_when_the_question_only_baseline_is_not_beaten(trained, monkey
     other_data = ["--data.images=16", "--data.allow_overlap=true", "--output=other"]
     assert "question-only" not in run_cli("test", "--ckpt_path", trained / "best.ckpt", *other_data)
     assert read_json("other/metrics.json")["question_only_accuracy"] is None
+
+
+@pytest.mark.slow
+def test_findings_are_reported_alike_by_test_validate_score_and_compare(trained, monkeypatch):
+    get_records = Phantom.get_records
+
+    def get_records_with_findings(data, split):
+        for record in (records := get_records(data, split)):
+            record.finding = "marker" if record.answer in ("yes", "no") else ""
+            record.metadata = {"site": "AB"[int(record.image_hash, 16) % 2]}
+        return records
+
+    monkeypatch.setattr(Phantom, "get_records", get_records_with_findings)
+    checkpoint = ["--ckpt_path", trained / "best.ckpt"]
+    for command in ("test", "validate"):
+        assert "Accuracy balanced over site and label" in run_cli(command, *checkpoint, "--output=own")
+    assert Path("own/validation_roc.png").is_file()
+    assert "marker, by site" in run_cli("score", *checkpoint, "--predictions=own/predictions.jsonl", "--output=scored")
+    assert Path("scored/roc.png").read_bytes() == Path("own/roc.png").read_bytes()
+    run_cli("compare", "own", "scored", "--output=compared")
+    assert "marker, by site" in Path("compared/report.md").read_text()
+    expected = read_json("own/metrics.json")
+    for actual in (read_json("scored/metrics.json"), *read_json("compared/comparison.json")["models"]):
+        assert all(actual[name] == expected[name] for name in ("findings", "finding_means", "label_groups"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_stopped_in_refit", [True, False])
+def test_an_unfinished_refit_is_reported_with_the_command_that_completes_it(is_stopped_in_refit, monkeypatch):
+    options = ["--refit=true", "--trainer.max_epochs=2", f"--trainer.max_steps={-1 if is_stopped_in_refit else 1}"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Refit, "on_train_batch_end", lambda _, trainer, *args: setattr(trainer, "should_stop", True))
+        run_cli("fit", *SMALL, *options)
+    run = get_only_run()
+    command = run_cli("test", "--ckpt_path", run / "best.ckpt").rpartition("To complete it: lightning ")[2]
+    assert read_json(run / "metrics.json")["refit_unfinished"] is True
+    run_cli(*shlex.split(command))
+    assert "refit has not finished" not in run_cli("test", "--ckpt_path", run / "best.ckpt")
+    metrics = read_json(run / "metrics.json")
+    assert metrics["refit_unfinished"] is False and not (run / "refit" / "last.ckpt").exists()

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, f1_score, recall_score, roc_auc_score
 
 from dci_lightning.data.records import Record
-from dci_lightning.evaluation.scoring import get_group_indices, is_correct, score_predictions
+from dci_lightning.evaluation.groups import get_group_indices
+from dci_lightning.evaluation.scoring import is_correct, score_predictions
 
 
 def test_any_accepted_answer_is_correct_and_groups_are_scored_separately():
