@@ -4,6 +4,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 
 from dci_lightning.utils.errors import require
+from dci_lightning.utils.lightning_internals import find_callbacks
 
 
 def require_supported_trainer(trainer: Trainer) -> None:
@@ -13,6 +14,6 @@ def require_supported_trainer(trainer: Trainer) -> None:
     )
     # Its weights are swapped out before calibration and scoring, and best.ckpt would not contain them.
     require(
-        not any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks),  # type: ignore[attr-defined]
+        not find_callbacks(trainer, WeightAveraging),
         "Lightning's WeightAveraging callbacks are not supported, as validation would mix averaged and raw weights.",
     )

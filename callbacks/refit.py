@@ -10,6 +10,7 @@ from dci_lightning.callbacks.task import DCITask, get_task
 from dci_lightning.checkpoints.serialization import Checkpoint
 from dci_lightning.evaluation.provenance import Stage
 from dci_lightning.utils.errors import require
+from dci_lightning.utils.lightning_internals import set_max_epochs
 
 CALIBRATION_KEYS = (
     "model.temperature",
@@ -53,10 +54,10 @@ class Refit(Callback):
         # The schedule has been built by now, so it keeps the length under which the epoch was selected.
         self.max_epochs = trainer.max_epochs
         if self.max_epochs in (None, -1) or self.epoch_count < self.max_epochs:  # type: ignore[operator]
-            trainer.fit_loop.max_epochs = self.epoch_count
+            set_max_epochs(trainer, self.epoch_count)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.fit_loop.max_epochs = self.max_epochs
+        set_max_epochs(trainer, self.max_epochs)
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch_count": self.epoch_count}

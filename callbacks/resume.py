@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from dci_lightning.callbacks.task import gather_from_ranks, get_task, has_completed_steps, has_stopped_early
 from dci_lightning.models.batch import LabeledBatch
 from dci_lightning.utils.errors import require
+from dci_lightning.utils.lightning_internals import point_progress_at_next_batch
 
 log = logging.getLogger(__name__)
 
@@ -42,19 +43,7 @@ class ExactResume(Callback):
         self.batches_per_epoch, self.random_states = state_dict["batches_per_epoch"], state_dict["random_states"]
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Rewrite the loop's counters to point at the next batch.
-
-        Lightning counts an epoch that `max_steps` or `max_time` interrupted as complete.
-        """
-        loop = checkpoint["loops"]["fit_loop"]
-        epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
-        self.is_resuming_within_epoch = not batches["is_last_batch"] and batches["current"]["processed"] > 0
-        for scope in ("current", "total"):
-            completed = epochs[scope]["started"] - self.is_resuming_within_epoch
-            epochs[scope] |= {"ready": epochs[scope]["started"], "processed": completed, "completed": completed}
-            is_reset = scope == "current" and not self.is_resuming_within_epoch
-            batches[scope] = dict.fromkeys(batches[scope], 0 if is_reset else batches[scope]["processed"])
-        batches["is_last_batch"] = False
+        self.is_resuming_within_epoch = point_progress_at_next_batch(checkpoint)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         saved_count, self.batches_per_epoch = self.batches_per_epoch, None

@@ -12,6 +12,7 @@ from dci_lightning.checkpoints.patients import read_patient_hashes, write_patien
 from dci_lightning.checkpoints.serialization import SELECTED_NAME, Checkpoint
 from dci_lightning.training.experiment import Experiment, create_experiment
 from dci_lightning.utils.files import write_atomically
+from dci_lightning.utils.lightning_internals import find_callbacks
 
 DIRECTORY_NAME = "refit"
 
@@ -32,8 +33,7 @@ def prepare_refit(experiment: Experiment, settings: dict[str, Any], directory: P
     settings = settings | {"data": data, "refit": False, "refit_from": str(selected_path)}
     if trainer.max_epochs not in (None, -1):
         settings["trainer"] = settings["trainer"] | {"max_steps": -1}
-    timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
-    if timers and settings["trainer"]["max_time"]:
+    if (timers := find_callbacks(trainer, Timer)) and settings["trainer"]["max_time"]:
         seconds = trainer.strategy.broadcast(max(1, int(timers[0].time_remaining() or 0)))
         settings["trainer"] = settings["trainer"] | {"max_time": {"seconds": seconds}}
     return create_experiment("fit", settings, resume_path), selected_path.with_name(DIRECTORY_NAME)
