@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
@@ -58,3 +59,13 @@ class SignalSecondEpoch(Callback):
             for name in os.environ.get("TEST_SIGNALS", "").split():
                 os.kill(os.getpid(), signal.Signals[name])
                 time.sleep(0.1)
+
+
+class WaitForRequeue(Callback):
+    """In a job's first run, rank 0 stops before a step while rank 1 enters it, and waits there in a collective."""
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if (trainer.current_epoch, index) == (1, 1) and "SLURM_RESTART_COUNT" not in os.environ:
+            Path(f"waiting-{trainer.global_rank}").touch()
+            if trainer.is_global_zero:
+                time.sleep(120)

@@ -29,6 +29,7 @@ from dci_lightning.training import hardware
 from dci_lightning.training.configs import resolve_arguments
 from dci_lightning.training.options import COMMAND_OPTIONS, MAX_EPOCHS, MIN_EPOCHS, get_options
 from dci_lightning.training.run_directory import CONFIG_NAME, write_config
+from dci_lightning.training.slurm import RequeueOnSignal
 from dci_lightning.utils.errors import UserError, get_first_line, require
 from dci_lightning.utils.signatures import get_constructor_parameters
 
@@ -151,7 +152,7 @@ class Experiment(LightningCLI):
         if settings.enable_progress_bar is None:
             has_progress_bar = any(isinstance(callback, ProgressBar) for callback in configured)
             overrides["enable_progress_bar"] = has_progress_bar or (is_training and sys.stdout.isatty())
-        callbacks = [ExitOnSigterm(), *configured, *callbacks]
+        callbacks = [ExitOnSigterm(), RequeueOnSignal(), *configured, *callbacks]
         with convert_configuration_errors():
             self.trainer = self.instantiate_trainer(
                 **overrides,

@@ -44,7 +44,7 @@ def lock_run_directory(directory: Path) -> Iterator[None]:
     except Timeout:
         raise UserError(f"{directory} is still being trained by another process.") from None
     with lock:
-        # A killed process's partial files, and the state that Lightning saves before a Slurm requeue. That is from
+        # A killed process's partial files, and the state that version 0.2 saved before a Slurm requeue. That is from
         # the middle of a step, and Lightning would load it in place of last.ckpt.
         for path in (
             *directory.glob(".*.ckpt.*.partial"),

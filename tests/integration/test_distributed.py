@@ -21,6 +21,8 @@ from helpers import (
 )
 from torch.testing import assert_close
 
+pytestmark = pytest.mark.slow
+
 RUN = [*SMALL, "--data.images=32"]
 
 

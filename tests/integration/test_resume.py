@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import signal
 import stat
+import time
 from pathlib import Path
 
 import generated
@@ -14,6 +16,7 @@ from helpers import (
     SMALL,
     TINY,
     assert_same_weights,
+    find_free_port,
     get_only_run,
     read_jsonl,
     run_cli,
@@ -23,6 +26,8 @@ from helpers import (
 )
 
 from dci_lightning.callbacks import checkpoints
+
+pytestmark = pytest.mark.slow
 
 # Six batches in an epoch.
 RUN = [*SMALL, "--data.batch_size=16", "--trainer.max_epochs=3"]
@@ -177,33 +182,91 @@ def test_sigterm_gives_a_failing_exit_status(monkeypatch, device_count):
     assert read_step(get_only_run()) == 6
 
 
-def test_a_requeued_slurm_job_continues_its_own_run_and_no_other_sees_it(trained, tmp_path, monkeypatch):
-    scontrol = generated.write_file(tmp_path / "bin" / "scontrol", b'#!/bin/sh\necho "$@" > requeued')
+@pytest.fixture
+def slurm_job(tmp_path):
+    """The environment of a job with one task, and an `scontrol` that records its arguments."""
+    scontrol = generated.write_file(tmp_path / "bin" / "scontrol", b'#!/bin/sh\necho "$@" >> call\nmv call requeued')
     scontrol.chmod(stat.S_IRWXU)
     slurm = {"JOB_ID": "41", "JOB_NAME": "job", "NTASKS": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}
-    with monkeypatch.context() as job:
+    with pytest.MonkeyPatch.context() as job:
         for name, value in slurm.items():
             job.setenv(f"SLURM_{name}", value)
         job.setenv("PATH", f"{scontrol.parent}{os.pathsep}{os.environ['PATH']}")
-        job.setenv("TEST_SIGNALS", "SIGUSR1 SIGTERM")
-        process = start_process("fit", *RUN, SIGNAL_CALLBACK)
-        process.communicate(timeout=240)
-        assert process.returncode == 143 and Path("requeued").read_text() == "requeue 41\n"
-        job.delenv("TEST_SIGNALS")
-        preempted = get_only_run()
-        # Where the first release left it.
-        shutil.copy(preempted / "hpc_ckpt_1.ckpt", "runs")
+        previous_handler = signal.getsignal(signal.SIGUSR1)
+        yield job
+        signal.signal(signal.SIGUSR1, previous_handler)
 
-        job.setenv("SLURM_JOB_ID", "42")
-        run_cli("fit", *RUN, SIGNAL_CALLBACK, "--trainer.max_steps=1")
-        assert read_step(Path("runs/phantom-1")) == 1 and read_step(preempted) == 6
-        run_cli("test", "--ckpt_path", trained / "best.ckpt", "--output=results")
-        assert read_jsonl("results/predictions.jsonl") == read_jsonl(trained / "predictions.jsonl")
 
-        job.setenv("SLURM_JOB_ID", "41")
-        run_cli("fit", *RUN, SIGNAL_CALLBACK)
+def test_a_requeued_slurm_job_continues_its_own_run_and_no_other_sees_it(trained, slurm_job):
+    slurm_job.setenv("TEST_SIGNALS", "SIGUSR1 SIGTERM")
+    process = start_process("fit", *RUN, SIGNAL_CALLBACK)
+    process.communicate(timeout=240)
+    assert process.returncode == 143 and Path("requeued").read_text() == "requeue 41\n"
+    slurm_job.delenv("TEST_SIGNALS")
+    preempted = get_only_run()
+    # Where earlier releases left Lightning's own checkpoint, which must not be loaded.
+    for directory in (preempted, Path("runs")):
+        shutil.copy(trained / "last.ckpt", directory / "hpc_ckpt_1.ckpt")
+
+    slurm_job.setenv("SLURM_JOB_ID", "42")
+    run_cli("fit", *RUN, SIGNAL_CALLBACK, "--trainer.max_steps=1")
+    assert read_step(Path("runs/phantom-1")) == 1 and read_step(preempted) == 6
+    run_cli("test", "--ckpt_path", trained / "best.ckpt", "--output=results")
+    assert read_jsonl("results/predictions.jsonl") == read_jsonl(trained / "predictions.jsonl")
+
+    slurm_job.setenv("SLURM_JOB_ID", "41")
+    slurm_job.setenv("SLURM_RESTART_COUNT", "1")
+    run_cli("fit", *RUN, SIGNAL_CALLBACK)
+    slurm_job.undo()
     assert not Path("runs/phantom-2").exists()
     assert_equals_uninterrupted(preempted, *RUN)
+
+
+def wait_for_files(processes, *names, timeout):
+    deadline = time.monotonic() + timeout
+    while not all(Path(name).exists() for name in names):
+        assert time.monotonic() < deadline and all(process.poll() is None for process in processes), names
+        time.sleep(0.05)
+
+
+def test_two_slurm_tasks_requeue_while_one_lags_and_resume_exactly(slurm_job):
+    args = [
+        *RUN,
+        "--trainer.max_epochs=2",
+        "--trainer.devices=2",
+        "--trainer.callbacks+=fault_injection.WaitForRequeue",
+    ]
+    for name, value in {"NTASKS": "2", "NODELIST": "127.0.0.1", "ARRAY_JOB_ID": "40", "ARRAY_TASK_ID": "1"}.items():
+        slurm_job.setenv(f"SLURM_{name}", value)
+
+    def start_tasks(*options):
+        slurm_job.setenv("MASTER_PORT", str(find_free_port()))
+        for rank in "01":
+            slurm_job.setenv("SLURM_PROCID", rank)
+            slurm_job.setenv("SLURM_LOCALID", rank)
+            yield start_process("fit", *args, *options)
+
+    tasks = list(start_tasks())
+    try:
+        wait_for_files(tasks, "waiting-0", "waiting-1", timeout=240)
+        time.sleep(1)
+        for task in tasks:
+            task.send_signal(signal.SIGUSR1)
+        wait_for_files(tasks, "requeued", timeout=20)
+        assert Path("requeued").read_text() == "requeue 40_1\n"
+        for task in tasks:
+            task.terminate()
+        assert [task.wait(60) != 0 for task in tasks] == [True, True]
+    finally:
+        for task in tasks:
+            task.kill()
+            task.communicate()
+
+    slurm_job.setenv("SLURM_RESTART_COUNT", "1")
+    for options in ([], ["--trainer.default_root_dir=uninterrupted"]):
+        for task in list(start_tasks(*options)):
+            wait_for_process(task)
+    assert_same_weights(get_only_run() / "last.ckpt", get_only_run("uninterrupted") / "last.ckpt")
 
 
 def test_a_run_that_early_stopping_ended_trains_no_further():
