@@ -79,6 +79,7 @@ DATA = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS_DIRECTORY.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_experiment_trains_and_tests(tmp_path, path):
     data, name, count = DATA[path.stem](tmp_path / "data")
@@ -94,6 +95,7 @@ def test_every_experiment_trains_and_tests(tmp_path, path):
     assert ("no_rewording" in output) == (path.stem == "vqarad")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS_DIRECTORY.glob("*/*.yaml")), ids=lambda path: path.stem)
 def test_every_overlay_and_ablation_trains(path):
     """On the tiny encoders, so that nothing is downloaded."""
@@ -149,6 +151,7 @@ def test_help_imports_nothing_heavy():
     assert "ablate" in output and "torch" not in output
 
 
+@pytest.mark.slow
 def test_run_directory_and_tensorboard_contents(trained):
     assert {"config.yaml", "best.ckpt", "last.ckpt", "metrics.json"} <= {path.name for path in trained.iterdir()}
     tags = EventAccumulator(str(trained)).Reload().Tags()
@@ -168,6 +171,7 @@ def test_run_directory_and_tensorboard_contents(trained):
     assert (trained / "projector_config.pbtxt").exists()
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_chosen_on_validation(trained, tmp_path):
     history = [event.value for event in EventAccumulator(str(trained)).Reload().Scalars("val/overall")]
     run_cli("validate", "--ckpt_path", trained / "best.ckpt", "--output", tmp_path)
@@ -175,6 +179,7 @@ def test_the_best_checkpoint_is_chosen_on_validation(trained, tmp_path):
     assert read_json("validation_metrics.json")["accuracy"]["overall"] == pytest.approx(max(history))
 
 
+@pytest.mark.slow
 def test_nothing_is_learned_or_chosen_from_the_test_split(tmp_path):
     generated.write_slake(tmp_path)
     for _ in range(2):
