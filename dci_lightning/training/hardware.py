@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 
 from dci_lightning.utils.errors import UserError, get_first_line
+from dci_lightning.utils.library_errors import convert_errors
 
 # The paper's setup. More would leave each device too little of a batch of 32.
 DEFAULT_GPU_COUNT = 2
@@ -55,7 +56,8 @@ def get_global_rank() -> int:
     """Zero in the process that writes the run directory. This is needed before a Trainer exists."""
     for environment in (TorchElasticEnvironment, SLURMEnvironment):
         if environment.detect():
-            return environment().global_rank()
+            with convert_errors("The job's environment is not supported", "Change the options of its launcher."):
+                return environment().global_rank()
     return LightningEnvironment().local_rank() or LightningEnvironment().node_rank()
 
 

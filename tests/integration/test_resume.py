@@ -222,10 +222,17 @@ def test_a_requeued_slurm_job_continues_its_own_run_and_no_other_sees_it(trained
     assert_equals_uninterrupted(preempted, *RUN)
 
 
+def test_slurm_tasks_without_ntasks_per_node_get_one_error(slurm_job):
+    slurm_job.setenv("SLURM_NTASKS", "2")
+    assert "--ntasks-per-node=2" in run_cli_expecting_error("fit", *RUN)
+
+
 def wait_for_files(processes, *names, timeout):
     deadline = time.monotonic() + timeout
     while not all(Path(name).exists() for name in names):
-        assert time.monotonic() < deadline and all(process.poll() is None for process in processes), names
+        assert time.monotonic() < deadline, names
+        for process in processes:
+            assert process.poll() is None, process.stdout.read()
         time.sleep(0.05)
 
 
@@ -236,7 +243,8 @@ def test_two_slurm_tasks_requeue_while_one_lags_and_resume_exactly(slurm_job):
         "--trainer.devices=2",
         "--trainer.callbacks+=fault_injection.WaitForRequeue",
     ]
-    for name, value in {"NTASKS": "2", "NODELIST": "127.0.0.1", "ARRAY_JOB_ID": "40", "ARRAY_TASK_ID": "1"}.items():
+    slurm = {"NTASKS": "2", "NTASKS_PER_NODE": "2", "NODELIST": "127.0.0.1", "ARRAY_JOB_ID": "40", "ARRAY_TASK_ID": "1"}
+    for name, value in slurm.items():
         slurm_job.setenv(f"SLURM_{name}", value)
 
     def start_tasks(*options):
