@@ -317,6 +317,7 @@ def test_packed_forward_matches_padded_forward():
         assert_close(packed, encoder.model(input_ids=ids, attention_mask=attention_mask).last_hidden_state[mask])
 
 
+@pytest.mark.slow
 def test_encoder_libraries_are_imported_on_demand():
     program = (
         "import sys; from dci_lightning.models import encoders; from dci_lightning.settings import EncoderSettings;"

@@ -22,6 +22,7 @@ def test_at_most_two_gpus_are_used_by_default(monkeypatch, available_count, expe
     assert hardware.choose_trainer_settings(settings) == {"devices": expected}
 
 
+@pytest.mark.slow
 def test_an_unusable_gpu_is_an_error_unless_the_cpu_is_requested(monkeypatch):
     def raise_driver_error():
         raise RuntimeError("The NVIDIA driver on your system is too old")
