@@ -41,7 +41,7 @@ def subsample_sites(
     pools = defaultdict(list)
     for candidate in sorted(candidates, key=lambda candidate: compute_hash(["images", seed, candidate.name])):
         pools[patient_splits[candidate.patient], candidate.subgroup].append(candidate.name)
-    splits = {}
+    splits: dict[str, str] = {}
     for split, size in sizes.items():
         for subgroup in SUBGROUPS:
             count, pool = _count_images(split, size, subgroup, agreement), pools[split, subgroup]

@@ -36,6 +36,7 @@ class LabelReader:
     """Holds the label settings of `Table`.
 
     Attributes:
+        constant_findings: The labels that have one answer in every row, once `create_questions` has run.
         wordings: The questions about each `Record.finding`, once `create_questions` has run.
     """
 
@@ -54,6 +55,7 @@ class LabelReader:
         }
         require(all(self.templates.values()), "--data.question_templates has a label without a question.")
         self.wordings: dict[str, Wordings] = {}
+        self.constant_findings: list[str] = []
 
     def read_cells(self, row: Row) -> list[LabelCell]:
         cells: list[LabelCell] = []
@@ -89,6 +91,8 @@ class LabelReader:
                 texts = self.templates.get(key)
                 wordings = Wordings(texts[0], texts[1:]) if texts else create_wordings(key, is_category)
                 self.wordings[finding] = wordings
+                if len(set(answers) - {""}) == 1:
+                    self.constant_findings.append(finding)
                 for row_questions, record, answer in zip(questions, records, answers, strict=True):
                     if answer or include_unanswered:
                         row_questions.append(_create_question(record, finding, wordings.plain, answer))
@@ -116,9 +120,10 @@ class LabelReader:
             answers[UNCERTAIN] = self.uncertain_labels
             yield column, [answers.get(text) or "" for text in texts], False
             return
-        # 0, 1 and 2 are grades, but 0, 1 and ? are a binary label with an invalid cell.
-        invalid = {text for text, answer in answers.items() if not answer and not _NUMBER.fullmatch(text)}
-        invalid = invalid if {"yes", "no"} <= set(answers.values()) else set()
+        # 0, 1, 2 and 3a are grades, but 0, 1 and ? are a binary label with an invalid cell.
+        others = {text for text, answer in answers.items() if not answer}
+        is_binary = answers.keys() & {"0", "1"} or {"yes", "no"} <= set(answers.values())
+        invalid = others if is_binary and not any(text[0].isdecimal() for text in others) else set()
         if rows := [
             f"{record.origin} ({quote_cell(text)})"
             for record, text in zip(records, texts, strict=True)
@@ -148,6 +153,7 @@ def _read_list_column(column: str, cells: Sequence[LabelCell]) -> Iterator[tuple
 @lru_cache(maxsize=4096)
 def _parse_cell(text: str, separator: str | None) -> LabelCell | None:
     """Return None for text that may be a list, when no separator is given."""
+    text = text.replace("\N{MINUS SIGN}", "-")
     if text.casefold() in MISSING_TEXTS:
         return ""
     if _NUMBER.fullmatch(text) and (number := re.sub(r"[.,]0+$", "", text)).lstrip("-").isdecimal():

@@ -154,6 +154,8 @@ class RecordReader:
             questions = self.labels.create_questions(self.records, self._label_cells, not self.require_answers)
             if unlabeled_count := questions.count([]):
                 self.notes.append(f"{unlabeled_count:,} row(s) have no label, and so no question.")
+            if constant := summarize_items(self.labels.constant_findings):
+                self.notes.append(f"Labels with only one answer (an empty cell is not a no): {constant}.")
             self.splits = [split for split, records in zip(self.splits, questions, strict=True) for _ in records]
             self.records = [record for records in questions for record in records]
         return problems

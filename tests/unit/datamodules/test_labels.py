@@ -70,6 +70,8 @@ def test_list_column_asks_about_every_finding(tmp_path, name, cells):
     ("cells", "settings", "message"),
     [
         (["1", "0", "?"], {}, r"mixes yes/no labels with categories: row 4 \('\?'\)"),
+        (["1", "", "?"], {}, "mixes yes/no labels with categories"),
+        (["1", "\N{MINUS SIGN}1"], {}, "uncertain_labels"),
         (["a", "b", "-1"], {"uncertain_labels": "yes"}, "mixes yes/no labels with categories"),
         (["a|b", "a"], {}, "label_separator"),
         ([""], {}, "empty in every row"),
@@ -82,6 +84,10 @@ def test_list_column_asks_about_every_finding(tmp_path, name, cells):
 def test_ambiguous_labels_are_refused(tmp_path, cells, settings, message):
     with pytest.raises(UserError, match=message):
         create_label_table(tmp_path, cells, **settings).get_records("train")
+
+
+def test_summary_names_a_label_without_negatives(tmp_path, summary):
+    assert "only one answer (an empty cell is not a no): Edema" in summary(create_label_table(tmp_path, ["1", ""]))
 
 
 def test_only_training_is_reworded_and_a_negation_inverts_the_answer(tmp_path):
