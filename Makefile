@@ -1,7 +1,7 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench ablate
+.PHONY: install demo test test-fast lint bench ablate
 
 install: .venv/installed
 
@@ -15,6 +15,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-fast: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 lint: install
 	$(BIN)/ruff check .

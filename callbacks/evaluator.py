@@ -1,29 +1,19 @@
-"""Scoring of validation and test batches."""
+"""Calibration on validation batches, and then scoring."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
-from torch import Tensor
 
-from dci_lightning.callbacks.task import gather_from_ranks, get_network_output, get_task
+from dci_lightning.callbacks.calibration import BufferedBatch, Calibration
+from dci_lightning.callbacks.novelty import NoveltyCalibration
+from dci_lightning.callbacks.task import gather_from_ranks, get_model_output, get_task
 from dci_lightning.data.records import Record
 from dci_lightning.evaluation.scoring import is_correct, score_predictions
-from dci_lightning.inference.answers import Answer, answer_records
-from dci_lightning.models.batch import LabeledBatch
-from dci_lightning.models.network import DecoderInputs
-from dci_lightning.models.precision import use_float32
-
-
-class BufferedBatch(NamedTuple):
-    """A batch that is decoded after calibration. Its logits would take far more memory."""
-
-    decoder_inputs: DecoderInputs
-    records: Sequence[Record]
-    novelty: Tensor | None
+from dci_lightning.models.base import Answer, Batch, ModelOutput
 
 
 class Evaluator(Callback):
@@ -38,6 +28,14 @@ class Evaluator(Callback):
         self.batches: dict[int, list[BufferedBatch]] = defaultdict(list)
         self.answers: dict[str, Answer] = {}
         self.weights: dict[str, float] = {}
+        self.novelty = NoveltyCalibration()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.novelty = NoveltyCalibration()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (task := get_task(pl_module)).data is not None and "val" not in task.data.splits:
+            self.novelty.fit_detectors(task)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.batches.clear()
@@ -47,17 +45,24 @@ class Evaluator(Callback):
         trainer: Trainer,
         pl_module: LightningModule,
         outputs: STEP_OUTPUT,
-        batch: LabeledBatch,
+        batch: Batch,
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        output = get_network_output(outputs)
-        self.batches[dataloader_idx].append(BufferedBatch(output.decoder_inputs, batch.records, output.novelty))
+        output = get_model_output(outputs)
+        # Logits take far more memory than a decoder's inputs.
+        logits: Any = output.logits if output.decoder_inputs is None else None
+        output = ModelOutput(logits, novelty=output.novelty, decoder_inputs=output.decoder_inputs)
+        self.batches[dataloader_idx].append(BufferedBatch(output, batch.records))
 
     on_test_start = on_validation_start
     on_test_batch_end = on_validation_batch_end
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking and self.batches:
+            task = get_task(pl_module)
+            pl_module.log_dict(Calibration.fit_model(task.model, self.batches[0]), sync_dist=True)
+            self.novelty.fit_detectors(task)
         self._score(trainer, pl_module, "val")
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -67,10 +72,8 @@ class Evaluator(Callback):
         model = get_task(pl_module).model
         for loader_index, batches in sorted(self.batches.items()):
             predictions: list[tuple[Record, Answer]] = []
-            with use_float32(pl_module.device):
-                for decoder_inputs, records, novelty in batches:
-                    logits = model.network.decode(decoder_inputs)[0]
-                    predictions += zip(records, answer_records(model, logits, records, novelty), strict=True)
+            for output, records in batches:
+                predictions += zip(records, model.predict_answers(output, records), strict=True)
             if trainer.world_size > 1:
                 # By id, as a split with fewer records than ranks repeats some.
                 parts = gather_from_ranks(trainer, predictions)
@@ -85,8 +88,8 @@ class Evaluator(Callback):
             accuracies = {f"{prefix}/{name}": value for name, value in scores["accuracy"].items()}
             if prefix == "val" and self.weights:
                 weights = [self.weights.get(record.id, 1.0) for record, _ in predictions]
-                hits = [is_correct(record, answer.answer) for record, answer in predictions]
-                accuracies["val/balanced"] = 100 * fmean(hits, weights)
+                correctness = [is_correct(record, answer.answer) for record, answer in predictions]
+                accuracies["val/balanced"] = 100 * fmean(correctness, weights)
             for name, value in accuracies.items():
                 pl_module.log(name, value, prog_bar=name == "val/overall", sync_dist=True, reduce_fx="max")
         self.batches.clear()

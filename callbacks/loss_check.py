@@ -6,7 +6,7 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
 from dci_lightning.callbacks.task import stack_loss_terms
-from dci_lightning.models.batch import LabeledBatch
+from dci_lightning.models.base import Batch
 from dci_lightning.utils.errors import UserError
 
 CHECK_INTERVAL_STEPS = 25
@@ -24,7 +24,7 @@ class NonFiniteLossCheck(Callback):
         self.buffered_terms: list[Tensor] = []
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: LabeledBatch, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Batch, batch_idx: int
     ) -> None:
         self.names, values = stack_loss_terms(outputs)
         self.buffered_terms.append(values)

@@ -5,7 +5,7 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
 from dci_lightning.callbacks.task import stack_loss_terms
-from dci_lightning.models.batch import LabeledBatch
+from dci_lightning.models.base import Batch
 
 
 class EpochLossLogger(Callback):
@@ -17,11 +17,11 @@ class EpochLossLogger(Callback):
         self.question_count = 0
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: LabeledBatch, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Batch, batch_idx: int
     ) -> None:
         self.names, values = stack_loss_terms(outputs)
-        self.weighted_sums += values.float() * len(batch.targets)
-        self.question_count += len(batch.targets)
+        self.weighted_sums += values.float() * len(batch.records)
+        self.question_count += len(batch.records)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(self.weighted_sums, Tensor):

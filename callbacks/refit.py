@@ -6,22 +6,18 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from dci_lightning.callbacks.stratification import Stratification
 from dci_lightning.callbacks.task import DCITask, get_task
-from dci_lightning.checkpoints.serialization import Checkpoint
+from dci_lightning.checkpoints.serialization import STRATA_KEY, Checkpoint
 from dci_lightning.evaluation.provenance import Stage
 from dci_lightning.utils.errors import require
-from dci_lightning.utils.lightning_internals import set_max_epochs
-
-CALIBRATION_KEYS = (
-    "model.temperature",
-    "model.network.intervention.strengths",
-    "model.image_novelty.threshold",
-    "model.question_novelty.threshold",
-)
+from dci_lightning.utils.lightning_internals import find_callbacks, set_max_epochs
 
 
 class Refit(Callback):
     """Takes the choices that need validation data from an earlier run: the epoch count and the calibration.
+
+    It also keeps the strata that the run discovered.
 
     Args:
         checkpoint_path: That run's best.ckpt. Its weights are not loaded, and a resumed run does not read it.
@@ -37,18 +33,22 @@ class Refit(Callback):
             return
         # Another node may not see the file.
         choices = self._read_choices(get_task(pl_module)) if trainer.is_global_zero else None
-        self.epoch_count, calibration = trainer.strategy.broadcast(choices)  # type: ignore[misc]
+        self.epoch_count, calibration, strata = trainer.strategy.broadcast(choices)  # type: ignore[misc]
         state = pl_module.state_dict()
         for key, value in calibration.items():
             state[key].copy_(value)
+        if strata is not None and (data := get_task(pl_module).data) is not None:
+            records = data.get_records("train") if strata else []
+            find_callbacks(trainer, Stratification)[0].discovered_strata = {r.id: strata[r.image_hash] for r in records}
 
-    def _read_choices(self, task: DCITask) -> tuple[int, dict[str, Tensor]]:
+    def _read_choices(self, task: DCITask) -> tuple[int, dict[str, Tensor], dict[str, str] | None]:
         checkpoint = Checkpoint.open(self.checkpoint_path)
         changes = checkpoint.settings.describe_changes(task.model.settings)
         require(not changes, f"A refit must keep the settings of {checkpoint.path}: {changes}.")
         _require_merged_splits(checkpoint, task.provenance.stages[-1])
-        keys = checkpoint.weights.keys() & CALIBRATION_KEYS
-        return checkpoint.contents["epoch"] + 1, {key: checkpoint.weights[key].clone() for key in keys}
+        keys = [key for key in checkpoint.weights if key.removeprefix("model.").startswith(task.model.calibration_keys)]
+        calibration = {key: checkpoint.weights[key].clone() for key in keys}
+        return checkpoint.contents["epoch"] + 1, calibration, checkpoint.contents.get(STRATA_KEY)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The schedule has been built by now, so it keeps the length under which the epoch was selected.

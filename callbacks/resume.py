@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
 from dci_lightning.callbacks.task import gather_from_ranks, get_task, has_completed_steps, has_stopped_early
-from dci_lightning.models.batch import LabeledBatch
+from dci_lightning.models.base import Batch
 from dci_lightning.utils.errors import require
 from dci_lightning.utils.lightning_internals import point_progress_at_next_batch
 
@@ -71,7 +71,7 @@ class ExactResume(Callback):
         torch.manual_seed(hash((get_task(pl_module).provenance.seed, trainer.current_epoch, trainer.global_rank)))
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: LabeledBatch, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Batch, batch_idx: int
     ) -> None:
         # Accumulated gradients are not stored, so `max_time` waits for the optimizer step. It signals again then.
         if trainer.should_stop and (batch_idx + 1) % trainer.accumulate_grad_batches and not trainer.is_last_batch:

@@ -10,30 +10,28 @@ from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
-from dci_lightning.data.source import RecordSource
+from dci_lightning.data.source import Collator, RecordSource
 from dci_lightning.evaluation.provenance import Provenance
-from dci_lightning.models.collator import BatchCollator
-from dci_lightning.models.dci import DCI
-from dci_lightning.models.network import NetworkOutput
-from dci_lightning.models.schedule import get_schedule_limits
+from dci_lightning.models.base import ModelOutput, VQAModel
+from dci_lightning.models.base.schedule import get_schedule_limits
 
 
 class DCITask(Protocol):
-    model: DCI
+    model: VQAModel
     provenance: Provenance
     data: RecordSource | None
 
-    def get_collator(self, split: str) -> BatchCollator: ...
+    def get_collator(self, split: str) -> Collator: ...
 
-    def gather_rows(self, rows: Tensor) -> Tensor: ...
+    def all_gather_batch(self, rows: Tensor) -> Tensor: ...
 
 
 def get_task(pl_module: LightningModule) -> DCITask:
     return cast(DCITask, pl_module)
 
 
-def get_network_output(outputs: STEP_OUTPUT) -> NetworkOutput:
-    return cast(Mapping[str, NetworkOutput], outputs)["output"]
+def get_model_output(outputs: STEP_OUTPUT) -> ModelOutput:
+    return cast(Mapping[str, ModelOutput], outputs)["output"]
 
 
 @torch.no_grad()

@@ -12,12 +12,9 @@ from tabulate import tabulate
 from torch import Tensor
 
 from dci_lightning.callbacks.dictionaries import Dictionaries
-from dci_lightning.callbacks.figures import draw_attention, draw_prototype_crops
-from dci_lightning.callbacks.task import DCITask, get_network_output, get_task
-from dci_lightning.inference.answers import answer_records
-from dci_lightning.models.batch import LabeledBatch
-from dci_lightning.models.dci import DCI
-from dci_lightning.models.network import NetworkOutput
+from dci_lightning.callbacks.task import DCITask, get_model_output, get_task
+from dci_lightning.models.base import Batch, ModelOutput, VQAModel
+from dci_lightning.utils.lightning_internals import find_callbacks
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -47,14 +44,14 @@ class TensorBoardVisualizer(Callback):
     """Writes figures, text and embeddings to the Trainer's first `TensorBoardLogger`."""
 
     def __init__(self) -> None:
-        self.samples: list[tuple[LabeledBatch, NetworkOutput]] = []
+        self.samples: list[tuple[Batch, ModelOutput]] = []
         self.next_drawing_time = time.monotonic() + 3 * TRAINING_TO_DRAWING_RATIO
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         from torch.utils.tensorboard.summary import hparams
 
         model, writer = get_task(pl_module).model, _get_writer(trainer)
-        self.previous_prototypes: Tensor = model.network.visual_dictionary().clone()
+        self.previous_prototypes: Tensor = model.get_prototypes().clone()
         if writer is None:
             return
         writer.add_custom_scalars(LAYOUT)
@@ -70,19 +67,18 @@ class TensorBoardVisualizer(Callback):
         trainer: Trainer,
         pl_module: LightningModule,
         outputs: STEP_OUTPUT,
-        batch: LabeledBatch,
+        batch: Batch,
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
         if dataloader_idx == 0 and batch_idx < SAMPLE_BATCH_COUNT:
-            self.samples[batch_idx:] = [(batch, get_network_output(outputs))]
+            self.samples[batch_idx:] = [(batch, get_model_output(outputs))]
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         task, writer, step = get_task(pl_module), _get_writer(trainer), trainer.global_step
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        usage = next(callback.usage for callback in callbacks if isinstance(callback, Dictionaries))
+        usage = find_callbacks(trainer, Dictionaries)[0].usage
         if usage is not None:
-            previous, current = self.previous_prototypes, task.model.network.visual_dictionary().clone()
+            previous, current = self.previous_prototypes, task.model.get_prototypes().clone()
             drift = (current - previous).norm(dim=1) / previous.norm(dim=1).clamp(min=1e-9)
             self.previous_prototypes = current
             statistics = {"dictionary/drift": drift.mean(), "dictionary/dead_prototypes": (usage == 0).sum().float()}
@@ -98,31 +94,23 @@ class TensorBoardVisualizer(Callback):
 
     def _draw_figures(self, task: DCITask, writer: "SummaryWriter", step: int) -> None:
         start_time = time.monotonic()
-        if len(task.model.network.visual_dictionary):
-            crops = draw_prototype_crops(task.model, task.get_collator("train"))
-            writer.add_image("dictionary/nearest_training_crops", crops, step, dataformats="HWC")
+        selection = slice(0, None, max(1, sum(len(batch.records) for batch, _ in self.samples) // SAMPLE_ANSWER_COUNT))
+        for tag, figure in task.model.draw_figures(task.get_collator("train"), self.samples, selection).items():
+            writer.add_image(tag, figure, step, dataformats="HWC")
         if self.samples:
-            self._draw_samples(task.model, writer, step)
+            self._draw_samples(task.model, writer, step, selection)
         self.next_drawing_time = time.monotonic() + TRAINING_TO_DRAWING_RATIO * max(time.monotonic() - start_time, 1)
 
-    def _draw_samples(self, model: DCI, writer: "SummaryWriter", step: int) -> None:
+    def _draw_samples(self, model: VQAModel, writer: "SummaryWriter", step: int, selection: slice) -> None:
         records = [record for batch, _ in self.samples for record in batch.records]
         outputs = [output for _, output in self.samples]
-        selection = slice(0, None, max(1, len(records) // SAMPLE_ANSWER_COUNT))
-        answers = [a for batch, output in self.samples for a in answer_records(model, output.logits, batch.records)]
+        answers = [a for batch, output in self.samples for a in model.predict_answers(output, batch.records)]
         table_rows = [
             (number, record.id, record.question, record.answer, answer.answer, f"{answer.confidence:.0%}")
             for number, (record, answer) in enumerate(zip(records[selection], answers[selection], strict=True))
         ]
         headers = ["", "id", "question", "answer", "prediction", "confidence"]
         writer.add_text("validation/sample_answers", _format_table(table_rows, headers), step)
-        for modality in ("image", "question") if model.settings.network.backdoor else ():
-            attention = [
-                getattr(output, f"{modality}_attention")[getattr(batch.inputs, f"{modality}_indices")]
-                for batch, output in self.samples
-            ]
-            figure = draw_attention(torch.cat(attention)[selection], model.concepts)
-            writer.add_image(f"attention/{modality}", figure, step, dataformats="HWC")
         labels = [[" ".join(text.split()) for text in (r.answer, r.answer_type, r.question)] for r in records]
         for tag, name in (("I", "instrument"), ("C", "confounder")):
             if getattr(outputs[0], name) is not None:

@@ -6,7 +6,9 @@ from typing import Any, Literal, Self
 from dci_lightning.utils.errors import require
 
 Source = Literal["data", "random", "none"]
-EstimatorName = Literal["auto", "none", "stratified", "ipw", "group_dro", "last_layer", "logit_adjustment"]
+ESTIMATOR_NAMES = ("auto", "none", "stratified", "ipw", "group_dro", "last_layer", "logit_adjustment")
+# Null leaves these to the estimator, or to the checkpoint of a resumed run.
+DERIVED_SETTINGS = ("network.erasure",)
 
 
 def _validate_range(settings: object, low: float, high: float, *names: str) -> None:
@@ -72,7 +74,8 @@ class NetworkSettings:
     Args:
         backdoor: Adjust the features over the dictionaries (Eq. 7-8).
         instrument: Answer from a learned instrument (Eq. 10-12).
-        intervention: With backdoor, subtract the answer prior from the logits after training. Not in the paper.
+        intervention: Subtract the answer prior from the logits after training: true does so with backdoor, and `always`
+            also without. Not in the paper.
         intervention_strength: The prior's coefficient. Null fits that on validation data.
         contexts: Clusters of image backgrounds that the prior is conditioned on. With 0 it reads only the question.
         use_image: False gives the question-only model.
@@ -90,14 +93,16 @@ class NetworkSettings:
             scores the options that a question names and choices that training lacks.
         lexical: Add an embedding of the question's words and word pairs to the text encoder's pooled output.
         confounder_source: What C is computed from, and explains: X, as in Eq. 10, or the image's pooled features.
-        estimator: How training adjusts for the confounders' strata. `auto` is `stratified` with backdoor, else `none`.
+        estimator: How the loss adjusts for the confounders' strata: none, stratified, ipw, group_dro, last_layer,
+            logit_adjustment or an Estimator's MODULE.CLASS. `auto` is `stratified` with backdoor, else `none`.
         estimator_strength: Scales the estimator's correction.
-        discover_strata: With no declared column, look for strata in the images' appearance.
+        erasure: Project the strata's differences out of the image features. Null does so with `stratified`.
+        discover_strata: With no declared column, adjust for the strata that are found in the images' appearance.
     """
 
     backdoor: bool = True
     instrument: bool = True
-    intervention: bool = False
+    intervention: bool | Literal["always"] = False
     intervention_strength: float | None = None
     contexts: int = 16
     use_image: bool = True
@@ -114,22 +119,32 @@ class NetworkSettings:
     decoder: Literal["classifier", "text"] = "classifier"
     lexical: bool = False
     confounder_source: Literal["fused", "image"] = "fused"
-    estimator: EstimatorName = "auto"
+    estimator: str = "auto"
     estimator_strength: float = 1.0
     discover_strata: bool = False
+    erasure: bool | None = None
 
     @property
-    def effective_estimator(self) -> EstimatorName:
+    def effective_estimator(self) -> str:
         return self.estimator if self.estimator != "auto" else "stratified" if self.backdoor else "none"
 
     @property
     def has_intervention(self) -> bool:
-        return (self.backdoor and self.intervention) or self.estimator == "logit_adjustment"
+        is_requested = self.intervention == "always" or self.estimator == "logit_adjustment"
+        return is_requested or (self.backdoor and bool(self.intervention))
+
+    @property
+    def has_erasure(self) -> bool:
+        return self.effective_estimator == "stratified" if self.erasure is None else self.erasure
 
     def __post_init__(self) -> None:
         _validate_range(self, 1, 8192, "prototypes", "concepts", "width", "depth", "heads")
         _validate_range(self, 0, 1, "momentum", "dropout", "feature_dropout")
         _validate_range(self, 0, 1024, "intervention_strength", "contexts", "estimator_strength")
+        require(
+            self.estimator in ESTIMATOR_NAMES or "." in self.estimator,
+            f"estimator ({self.estimator}) must be one of {', '.join(ESTIMATOR_NAMES)}, or MODULE.CLASS.",
+        )
         require(self.width % self.heads == 0, f"width ({self.width}) must be divisible by heads ({self.heads}).")
         require(
             not self.backdoor or {self.visual_dictionary, self.textual_dictionary} != {"none"},
@@ -150,6 +165,7 @@ class LossSettings:
         reconstruction: Weight on C explaining the part of X that I leaves out. The paper has no such term.
         label_smoothing: Of the answer's cross-entropy. The paper has none.
         localization: Weight on the readout attending to the boxes that a training question or its answer names.
+        extra_terms: The weights of your own terms, by their LossTerm's MODULE.CLASS.
     """
 
     relevance: float = 0.1
@@ -160,6 +176,7 @@ class LossSettings:
     reconstruction: float = 0.1
     label_smoothing: float = 0.0
     localization: float = 0.0
+    extra_terms: dict[str, float] | None = None
 
     def __post_init__(self) -> None:
         _validate_range(
@@ -199,19 +216,43 @@ class Settings:
     network: NetworkSettings = field(default_factory=NetworkSettings)
     loss: LossSettings = field(default_factory=LossSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    class_path: str | None = None
+    init_args: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        require(self.class_path or not self.init_args, f"init_args ({self.init_args}) requires class_path.")
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
         return cls(
-            EncoderSettings(**values["encoders"]),
-            NetworkSettings(**values["network"]),
-            LossSettings(**values["loss"]),
-            OptimizerSettings(**values["optimizer"]),
+            EncoderSettings(**values.get("encoders", {})),
+            NetworkSettings(**values.get("network", {})),
+            LossSettings(**values.get("loss", {})),
+            OptimizerSettings(**values.get("optimizer", {})),
+            values.get("class_path"),
+            values.get("init_args"),
         )
+
+    @property
+    def class_names(self) -> list[str]:
+        """The user's own model, estimator and loss terms."""
+        estimator = self.network.estimator if "." in self.network.estimator else None
+        return list(filter(None, [self.class_path, estimator, *(self.loss.extra_terms or ())]))
+
+    def without_classes(self) -> Self:
+        network = replace(self.network, estimator="auto") if "." in self.network.estimator else self.network
+        return type(self)(self.encoders, network, replace(self.loss, extra_terms=None), self.optimizer)
+
+    def describe_encoders(self) -> dict[str, Any]:
+        if self.class_path:
+            return {"vision": self.class_path, "text": self.class_path, "pretrained": True}
+        return {name: getattr(self.encoders, name) for name in ("vision", "text", "pretrained")}
 
     def to_flat_dict(self) -> dict[str, Any]:
         """Every setting by dotted name, such as `network.width`."""
-        return {f"{group}.{name}": value for group, values in asdict(self).items() for name, value in values.items()}
+        groups = asdict(self)
+        own = {name: groups.pop(name) for name in ("class_path", "init_args")}
+        return {f"{group}.{name}": value for group, values in groups.items() for name, value in values.items()} | own
 
     def with_previous_schedules(self, schedules: list[list[int]] | None) -> Self:
         return replace(self, optimizer=replace(self.optimizer, previous_schedules=schedules))
@@ -219,8 +260,11 @@ class Settings:
     def describe_changes(self, other: Self) -> str:
         """Name the settings in which `other` would continue this model's training differently."""
         ignored = ("encoders.pmc_clip_weights", "encoders.pmc_clip_tokenizer", "optimizer.previous_schedules")
-        own, given = self.get_effective_settings(), other.to_flat_dict()
-        return ", ".join(f"{k} ({own[k]}, not {given[k]})" for k in own if k not in ignored and own[k] != given[k])
+        own, given = self.to_flat_dict(), other.to_flat_dict()
+        names = [
+            k for k in self.get_effective_settings() if k not in DERIVED_SETTINGS or None not in (own[k], given[k])
+        ]
+        return ", ".join(f"{k} ({own[k]}, not {given[k]})" for k in names if k not in ignored and own[k] != given[k])
 
     def get_effective_settings(self) -> dict[str, Any]:
         """The settings by dotted name, without those of disabled components."""
@@ -236,13 +280,16 @@ class Settings:
                 "confounder_source",
             ]
         if not network.backdoor:
-            unused += ["visual_dictionary", "textual_dictionary", "consistency", "intervention"]
+            unused += ["visual_dictionary", "textual_dictionary", "consistency"]
+        if not network.backdoor and network.intervention != "always":
+            unused += ["intervention"]
         if network.effective_estimator in ("none", "logit_adjustment"):
-            unused += ["estimator_strength", "discover_strata"]
+            unused += ["estimator_strength", *([] if network.has_erasure else ["discover_strata"])]
         if not network.has_intervention:
             unused += ["intervention_strength", "contexts"]
         if not network.backdoor or network.visual_dictionary == "none":
             unused += ["prototypes", "momentum"]
         if not network.backdoor or network.textual_dictionary == "none":
             unused += ["concepts"]
-        return {name: value for name, value in self.to_flat_dict().items() if name.partition(".")[2] not in unused}
+        values = self.to_flat_dict() | {"network.erasure": network.has_erasure}
+        return {name: value for name, value in values.items() if name.partition(".")[2] not in unused}

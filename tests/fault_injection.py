@@ -11,7 +11,7 @@ from lightning.pytorch import Callback
 
 class AssertDictionariesSynchronized(Callback):
     def on_train_batch_end(self, trainer, module, *_):
-        copies = module.gather_rows(module.model.network.visual_dictionary()[None])
+        copies = module.all_gather_batch(module.model.network.visual_dictionary()[None])
         assert all(torch.equal(copy, copies[0]) for copy in copies)
 
 

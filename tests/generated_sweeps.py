@@ -7,7 +7,7 @@ import generated
 import yaml
 from generated_tables import encode_delimited
 
-from dci_lightning.ablation.sweep import list_distinct_runs, plan_ablations
+from dci_lightning.sweeps.sweep import list_distinct_runs, plan_ablations
 
 TINY_SETTINGS = {
     "model": {

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from dci_lightning.evaluation.bootstrap import compute_paired_difference
+from dci_lightning.evaluation.differences import compute_paired_difference
 from dci_lightning.evaluation.intervals import compute_interval
 from dci_lightning.evaluation.statistics import average_estimates, estimate_auprc, estimate_auroc, estimate_mean
 

@@ -19,9 +19,9 @@ from dci_lightning.datamodules.samplers import group_indices_by_image
 from dci_lightning.evaluation.leakage import find_leaks
 from dci_lightning.evaluation.provenance import check_overlap
 from dci_lightning.evaluation.result_files import format_json, write_results
-from dci_lightning.models.dci import DCI
+from dci_lightning.models.base import VQAModel
 from dci_lightning.training.evaluate import create_evaluation_trainer, get_own_training_records, open_checkpoint
-from dci_lightning.training.experiment import Experiment
+from dci_lightning.training.experiment import DCICLI
 from dci_lightning.utils.errors import escape_control_characters
 
 FORMAT = 1
@@ -29,7 +29,7 @@ MIN_FREQUENT_ANSWER_COUNT = 10
 MAX_PROBE_QUESTIONS = 4000
 
 
-def audit(experiment: Experiment) -> None:
+def audit(experiment: DCICLI) -> None:
     data, (checkpoint, directory) = experiment.datamodule, open_checkpoint(experiment)
     provenance = checkpoint.load_provenance()
     overlap = check_overlap(provenance, data, "test")
@@ -49,7 +49,7 @@ def audit(experiment: Experiment) -> None:
             "model": _compute_percentage(outputs.is_correct),
             "images_shuffled": _compute_percentage(compute_outputs(model, shuffle_images(test)).is_correct),
             "images_blanked": _compute_percentage(compute_outputs(model, blank_images(test)).is_correct),
-            **{name: baselines[name]["accuracy"]["overall"] if baselines else None for name in BASELINE_NAMES},
+            **{name: baselines[name]["accuracy"]["overall"] if name in baselines else None for name in BASELINE_NAMES},
             "question_prior": leak.pop("question_prior_accuracy", None),
             "same_image_lookup": leak.pop("same_image_lookup_accuracy", None),
         },
@@ -57,8 +57,8 @@ def audit(experiment: Experiment) -> None:
         "answers": _measure_answer_coverage(model, train, test, outputs),
         "calibration": measure_calibration(outputs),
         "instrument": probe_instrument(sample_outputs, outputs) if sample_outputs else None,
-        "grad_cam": compute_pointing_accuracy(model, test, train),
-        "faithfulness": measure_faithfulness(model, test),
+        "grad_cam": compute_pointing_accuracy(model, test, train) if model.heatmap_method else None,
+        "faithfulness": measure_faithfulness(model, test) if model.heatmap_method else None,
     }
     header = {"format": FORMAT, "data": data.title, "split": "test", "checkpoint": checkpoint.path.name}
     results = {**header, "overlap": overlap.to_dict(), **sections, "reference_baselines": baselines or None}
@@ -73,7 +73,7 @@ def _compute_percentage(mask: np.ndarray) -> float | None:
 
 
 def _measure_answer_coverage(
-    model: DCI, train: Sequence[Record], test: Sequence[Record], outputs: ModelOutputs
+    model: VQAModel, train: Sequence[Record], test: Sequence[Record], outputs: ModelOutputs
 ) -> dict[str, float | None]:
     training_counts = Counter(normalize_text(record.answer) for record in train)
     counts = np.array([training_counts[normalize_text(record.answer)] for record in test])

@@ -9,19 +9,22 @@ from sklearn.metrics import recall_score
 from torch.nn import functional as F
 
 from dci_lightning.audit.probes import RIDGE_ALPHA, ModelOutputs
-from dci_lightning.confounding.appearance import Appearance, discover_strata
 from dci_lightning.data.records import QUESTION_CONFOUNDER, Record
+from dci_lightning.debiasing.appearance import Appearance, discover_strata
 from dci_lightning.evaluation.association import measure_answer_gain
+from dci_lightning.models.base import VQAModel
 from dci_lightning.models.causal.clustering import cluster_features, find_nearest_indices
-from dci_lightning.models.collator import BatchCollator
-from dci_lightning.models.dci import DCI
 
 CLUSTER_COUNT = 8
 REPRESENTATIONS = {"X": "fused", "I": "instrument", "C": "confounder"}
 
 
 def audit_confounders(
-    model: DCI, train: Sequence[Record], test: Sequence[Record], train_outputs: ModelOutputs, test_outputs: ModelOutputs
+    model: VQAModel,
+    train: Sequence[Record],
+    test: Sequence[Record],
+    train_outputs: ModelOutputs,
+    test_outputs: ModelOutputs,
 ) -> dict[str, dict[str, Any]]:
     """One entry for each declared column, for clusters of appearance, and for any discovered strata."""
     records = [*train, *test]
@@ -29,20 +32,8 @@ def audit_confounders(
     labels = {
         f"column/{name}": [row.get(name, "") for row in values] for name in values[0] if name != QUESTION_CONFOUNDER
     }
-    train_appearance, test_appearance = (
-        Appearance.compute(model, BatchCollator(model, split)) for split in (train, test)
-    )
-    splits = (train_appearance, train), (test_appearance, test)
-    features = [F.normalize(appearance.features.float()) for appearance, _ in splits]
-    centroids = cluster_features(features[0], min(CLUSTER_COUNT, len(features[0])), seed=0)
-    labels["appearance/clusters"] = [
-        str(index)
-        for images, (appearance, split) in zip(features, splits, strict=True)
-        for index in find_nearest_indices(images, centroids)[appearance.get_rows(split)].tolist()
-    ]
-    if (dictionary := discover_strata(train, train_appearance)) and dictionary.is_confounder:
-        labels["appearance/discovered"] = [name for split in splits for name in dictionary.assign_strata(*split)]
-
+    if "vision" in model.encoder_states:
+        labels |= _label_appearances(model, train, test)
     results = {}
     for name, column in labels.items():
         train_labels, test_labels = column[: len(train)], column[len(train) :]
@@ -61,3 +52,21 @@ def audit_confounders(
                 score = 100 * float(recall_score(test_labels, predictions, labels=known, average="macro"))
             results[name][f"read_from_{symbol}"] = score
     return results
+
+
+def _label_appearances(model: VQAModel, train: Sequence[Record], test: Sequence[Record]) -> dict[str, list[str]]:
+    labels = {}
+    train_appearance, test_appearance = (
+        Appearance.compute(model.iterate_image_features(split)) for split in (train, test)
+    )
+    splits = (train_appearance, train), (test_appearance, test)
+    features = [F.normalize(appearance.features.float()) for appearance, _ in splits]
+    centroids = cluster_features(features[0], min(CLUSTER_COUNT, len(features[0])), seed=0)
+    labels["appearance/clusters"] = [
+        str(index)
+        for images, (appearance, split) in zip(features, splits, strict=True)
+        for index in find_nearest_indices(images, centroids)[appearance.get_image_indices(split)].tolist()
+    ]
+    if (classifier := discover_strata(train, train_appearance)) and classifier.is_confounder:
+        labels["appearance/discovered"] = [name for split in splits for name in classifier.assign_strata(*split)]
+    return labels

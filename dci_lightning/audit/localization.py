@@ -11,15 +11,13 @@ from PIL import ImageDraw, ImageStat
 from torch import Tensor
 from torch.nn import functional as F
 
-from dci_lightning.audit.probes import iterate_batches
+from dci_lightning.audit.probes import iterate_record_batches
 from dci_lightning.data.boxes import find_named_boxes
 from dci_lightning.data.records import Record
 from dci_lightning.evaluation.baselines import subsample_records
 from dci_lightning.imaging.loading import read_image
-from dci_lightning.inference.saliency import compute_heatmaps, get_heatmap_method
-from dci_lightning.models.collator import collate_questions
-from dci_lightning.models.dci import DCI
-from dci_lightning.models.features import encode_image
+from dci_lightning.models.base import ModelOutput, VQAModel
+from dci_lightning.models.base.batches import move_batch
 
 Point = tuple[float, float]
 
@@ -30,29 +28,31 @@ MASK_SIDE = 1 / 3
 
 
 def compute_pointing_accuracy(
-    model: DCI, records: Sequence[Record], training: Sequence[Record] = ()
+    model: VQAModel, records: Sequence[Record], training: Sequence[Record] = ()
 ) -> dict[str, object] | None:
     """How often the heat map's peak, the image's center and the usual position lie in a box that the question names."""
     if not (records := [record for record in records if find_named_boxes(record, record.question)]):
         return None
-    usual_points = _compute_usual_points(training)
+    usual_points = _compute_mean_box_centers(training)
 
     def get_usual_point(record: Record) -> Point:
         boxes = find_named_boxes(record, record.question)
         return usual_points.get(next(name for name, box in record.boxes if box in boxes), (0.5, 0.5))
 
-    peak_hits = [peak is not None and _is_in_box(record, peak) for record, peak, _ in _iterate_peaks(model, records)]
+    is_peak_in_box = [
+        peak is not None and _is_in_box(record, peak) for record, peak, _ in _iterate_peaks(model, records)
+    ]
     return {
-        "method": get_heatmap_method(model),
+        "method": model.heatmap_method,
         "questions": len(records),
-        "peak_in_box": 100 * fmean(peak_hits),
+        "peak_in_box": 100 * fmean(is_peak_in_box),
         "centre_in_box": 100 * fmean(_is_in_box(record, (0.5, 0.5)) for record in records),
         "usual_position_in_box": 100 * fmean(_is_in_box(r, get_usual_point(r)) for r in records) if training else None,
     }
 
 
 @torch.no_grad()
-def measure_faithfulness(model: DCI, records: Sequence[Record]) -> dict[str, float]:
+def measure_faithfulness(model: VQAModel, records: Sequence[Record]) -> dict[str, float]:
     """The mean drop in the answer's probability, in points, when a square at the peak or at random is masked."""
     named = [record for record in records if find_named_boxes(record, record.question)]
     generator, drops = random.Random(0), []
@@ -65,32 +65,33 @@ def measure_faithfulness(model: DCI, records: Sequence[Record]) -> dict[str, flo
     return {"questions": len(drops), "drop_when_peak_masked": peak_drop, "drop_when_random_masked": random_drop}
 
 
-def _compute_masked_probabilities(model: DCI, record: Record, mask_center: Point) -> Tensor:
+def _compute_masked_probabilities(model: VQAModel, record: Record, mask_center: Point) -> Tensor:
     image = read_image(record.image)
     # The square stays inside the image, so that every mask has the same area.
     start = np.clip(np.array(mask_center) - MASK_SIDE / 2, 0, 1 - MASK_SIDE)
     box = np.concatenate([start, start + MASK_SIDE]) * (image.size * 2)
     ImageDraw.Draw(image).rectangle(box.tolist(), tuple(round(level) for level in ImageStat.Stat(image).mean))
-    image_indices = torch.zeros(1, dtype=torch.long, device=model.vision.device)
-    inputs = collate_questions(
-        model, encode_image(model.vision, image), image_indices, [record.question], [record.choices]
-    )
-    return model.compute_probabilities(model.get_candidates([record]).select(model.infer(inputs).logits))[0]
+    return _compute_probabilities(
+        model, model.infer(move_batch(model.collate([record], [image]), model.device).inputs), [record]
+    )[0]
 
 
-def _iterate_peaks(model: DCI, records: Sequence[Record]) -> Iterator[tuple[Record, Point | None, Tensor]]:
+def _compute_probabilities(model: VQAModel, output: ModelOutput, records: Sequence[Record]) -> Tensor:
+    return (model.score_candidates(output, records)[1].detach() / model.temperature).softmax(1)
+
+
+def _iterate_peaks(model: VQAModel, records: Sequence[Record]) -> Iterator[tuple[Record, Point | None, Tensor]]:
     """Yield each heat map's peak (as fractions of the image, or None for an empty map) and the probabilities."""
-    for indices, inputs in iterate_batches(model, records):
-        batch = [records[index] for index in indices]
-        output, heatmaps = compute_heatmaps(model, inputs, candidates := model.get_candidates(batch))
-        all_probabilities = model.compute_probabilities(candidates.select(output.logits.detach()))
-        for record, heatmap, probabilities in zip(batch, heatmaps, all_probabilities, strict=True):
+    for _, batch in iterate_record_batches(model, records):
+        output, heatmaps = model.compute_heatmaps(batch)
+        rows = zip(batch.records, heatmaps, _compute_probabilities(model, output, batch.records), strict=True)
+        for record, heatmap, probabilities in rows:
             # Interpolated as in the picture, whose peak can lie between the patches' centers.
             row, column = divmod(int(F.interpolate(heatmap[None, None], side := 64, mode="bicubic").argmax()), side)
             yield record, ((column + 0.5) / side, (row + 0.5) / side) if heatmap.any() else None, probabilities
 
 
-def _compute_usual_points(training: Sequence[Record]) -> dict[str, Point]:
+def _compute_mean_box_centers(training: Sequence[Record]) -> dict[str, Point]:
     """The mean center of the training boxes with each name."""
     centers = defaultdict(list)
     for (width, height), boxes in {(r.image_hash, r.boxes): (r.image_size, r.boxes) for r in training}.values():

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import move_data_to_device
 from sklearn.linear_model import Ridge, RidgeClassifier
 from sklearn.metrics import r2_score
 from torchmetrics.functional.classification import binary_calibration_error
@@ -13,17 +12,15 @@ from torchmetrics.functional.classification import binary_calibration_error
 from dci_lightning.data.records import Record
 from dci_lightning.datamodules.samplers import create_evaluation_batches
 from dci_lightning.evaluation.scoring import is_correct
-from dci_lightning.inference.answers import answer_records
-from dci_lightning.models.batch import ModelInputs
-from dci_lightning.models.collator import BatchCollator
-from dci_lightning.models.dci import DCI
+from dci_lightning.models.base import Batch, VQAModel
+from dci_lightning.models.base.batches import iterate_batches
 
 CALIBRATION_BIN_COUNT = 10
 RIDGE_ALPHA = 10.0
 
 
 class ModelOutputs(NamedTuple):
-    """One row for each record, in the records' order. `confounder` has no columns if the model has no C."""
+    """One row for each record, in the records' order. A representation that the model lacks has no columns."""
 
     target: np.ndarray
     is_correct: np.ndarray
@@ -33,27 +30,26 @@ class ModelOutputs(NamedTuple):
     confounder: np.ndarray
 
 
-def iterate_batches(model: DCI, records: Sequence[Record]) -> Iterator[tuple[list[int], ModelInputs]]:
-    """Yield record indices, and their inputs on the model's device."""
-    collator = BatchCollator(model, records)
-    for indices in create_evaluation_batches(records):
-        yield indices, move_data_to_device(collator([records[index] for index in indices]).inputs, model.vision.device)
+def iterate_record_batches(model: VQAModel, records: Sequence[Record]) -> Iterator[tuple[list[int], Batch]]:
+    """Yield record indices, and their batch on the model's device."""
+    index_lists = create_evaluation_batches(records)
+    batches = iterate_batches(model, ([records[index] for index in indices] for indices in index_lists))
+    return zip(index_lists, batches, strict=True)
 
 
 @torch.no_grad()
-def compute_outputs(model: DCI, records: Sequence[Record]) -> ModelOutputs:
+def compute_outputs(model: VQAModel, records: Sequence[Record]) -> ModelOutputs:
     order, parts = [], []
-    for indices, inputs in iterate_batches(model, records):
-        batch, output = [records[index] for index in indices], model.infer(inputs)
-        answers = answer_records(model, output.logits, batch)
-        confounder = output.instrument[:, :0] if output.confounder is None else output.confounder
+    for indices, batch in iterate_record_batches(model, records):
+        answers = model.predict_answers(output := model.infer(batch.inputs), batch.records)
+        latents = (output.fused, output.instrument, output.confounder)
         order += indices
         parts.append(
             (
-                [model.answers.get_index(record.answer) for record in batch],
-                [is_correct(record, answer.answer) for record, answer in zip(batch, answers, strict=True)],
+                [model.answers.get_index(record.answer) for record in batch.records],
+                [is_correct(record, answer.answer) for record, answer in zip(batch.records, answers, strict=True)],
                 [answer.confidence for answer in answers],
-                *(latent.cpu().numpy() for latent in (output.fused, output.instrument, confounder)),
+                *((output.logits[:, :0] if latent is None else latent).cpu().numpy() for latent in latents),
             )
         )
     return ModelOutputs(*(np.concatenate(column)[np.argsort(order)] for column in zip(*parts, strict=True)))
@@ -67,8 +63,10 @@ def measure_calibration(outputs: ModelOutputs) -> dict[str, float]:
     }
 
 
-def probe_instrument(train: ModelOutputs, test: ModelOutputs) -> dict[str, float | None]:
+def probe_instrument(train: ModelOutputs, test: ModelOutputs) -> dict[str, float | None] | None:
     """Fit linear probes on `train`, and score them on `test`."""
+    if not (train.fused.size and train.instrument.size):
+        return None
 
     def compute_r2(name: str) -> float | None:
         if not getattr(train, name).size or len(test.target) < 2:

@@ -18,7 +18,7 @@ from dci_lightning.benchmark.scoring import measure_scoring
 from dci_lightning.benchmark.startup import measure_startup
 from dci_lightning.benchmark.synthetic_data import write_table
 from dci_lightning.training import hardware
-from dci_lightning.training.experiment import Experiment
+from dci_lightning.training.experiment import DCICLI
 from dci_lightning.utils.files import write_json
 from dci_lightning.utils.logging_config import configure_logging
 
@@ -60,7 +60,7 @@ def _measure_training(data: str | None) -> dict[str, Any]:
         ]
         run_directory = Path(temporary_directory, "quick")
         measured = _run_measurements([*training, *shared], [*testing, *shared], run_directory)
-        image = Experiment("fit", training).datamodule.get_records("train")[0].image
+        image = DCICLI("fit", training).datamodule.get_records("train")[0].image
         startup = measure_startup(run_directory / "best.ckpt", image, training, Path(temporary_directory, "splits"))
 
     seconds = {name: mean(timing["seconds"] for timing in runs) for name, runs in measured.items()}

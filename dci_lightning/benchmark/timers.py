@@ -6,21 +6,21 @@ import time
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from dci_lightning.benchmark import reference_loops
 from dci_lightning.callbacks import RunCheckpoint
-from dci_lightning.callbacks.dictionaries import compute_batch_regions, has_moving_prototypes, update_prototypes
 from dci_lightning.datamodules.samplers import ImageGroupedSampler
-from dci_lightning.models.batch import LabeledBatch
+from dci_lightning.models.base import read_pixels
+from dci_lightning.models.base.batches import move_batch
 from dci_lightning.models.causal.dictionaries import Dictionary
-from dci_lightning.models.collator import collate_questions
-from dci_lightning.models.dci import DCI
-from dci_lightning.models.features import read_pixels
-from dci_lightning.training.experiment import Experiment
+from dci_lightning.models.fusion.batch import LabeledBatch
+from dci_lightning.models.fusion.collator import collate_uncached
+from dci_lightning.models.fusion.model import DCI
+from dci_lightning.training.experiment import DCICLI
 from dci_lightning.training.fit import fit
 from dci_lightning.training.hardware import reuse_freed_memory
 
@@ -46,9 +46,9 @@ def _time_steps(steps: Iterator[None], warmup_steps: int, step_count: int) -> Ti
     return {"seconds": (_read_clock() - start_time) / completed_count, "gigabytes": _get_peak_gigabytes()}
 
 
-def _build_untrained_experiment(command: str, args: Sequence[str]) -> Experiment:
+def _build_untrained_experiment(command: str, args: Sequence[str]) -> DCICLI:
     """The model is on its device, with random dictionaries: their contents do not affect the time."""
-    experiment = Experiment(command, list(args))
+    experiment = DCICLI(command, list(args))
     experiment.model.build(experiment.datamodule)
     for module in experiment.model.modules():
         if isinstance(module, Dictionary):
@@ -79,22 +79,24 @@ class _StepTimer(Callback):
 def time_fit(args: Sequence[str], warmup_steps: int, step_count: int) -> Timing:
     """`lightning fit` itself: loading, the step, the dictionary update, callbacks and logging."""
     limits = [f"--trainer.max_steps={warmup_steps + step_count}", "--trainer.limit_val_batches=0"]
-    fit(Experiment("fit", [*args, *limits]), callbacks=[timer := _StepTimer(warmup_steps)])
+    fit(DCICLI("fit", [*args, *limits]), callbacks=[timer := _StepTimer(warmup_steps)])
     return {"seconds": (timer.timestamps[1] - timer.timestamps[0]) / step_count, "gigabytes": _get_peak_gigabytes()}
 
 
 def time_whole_run(args: Sequence[str], directory: Path) -> Timing:
     """One stage of `lightning fit` after its imports, and the part of it that writes checkpoints."""
     start_time = _read_clock()
-    fit(experiment := Experiment("fit", [*args, "--refit=false", "--trainer.profiler=simple"]), directory)
+    fit(experiment := DCICLI("fit", [*args, "--refit=false", "--trainer.profiler=simple"]), directory)
     durations = experiment.trainer.profiler.recorded_durations  # type: ignore[attr-defined]
     checkpoint_seconds = sum(sum(values) for name, values in durations.items() if RunCheckpoint.__name__ in name)
     return {"seconds": _read_clock() - start_time, "checkpoint_seconds": checkpoint_seconds}
 
 
-def time_reference_training(args: Sequence[str], warmup_steps: int, step_count: int, is_careful: bool) -> Timing:
+def time_reference_training(args: Sequence[str], warmup_steps: int, step_count: int, is_optimized: bool) -> Timing:
     experiment = _build_untrained_experiment("fit", [*args, "--trainer.deterministic=false"])
-    steps = reference_loops.run_training_steps(experiment.model, experiment.datamodule.get_records("train"), is_careful)
+    steps = reference_loops.run_training_steps(
+        experiment.model, experiment.datamodule.get_records("train"), is_optimized
+    )
     return _time_steps(steps, warmup_steps, step_count)
 
 
@@ -108,29 +110,27 @@ def time_bare_training(
     experiment = _build_untrained_experiment("fit", args)
     module, data, precision = experiment.model, experiment.datamodule, experiment.trainer.precision_plugin
     reuse_freed_memory()
-    model, records, collator = module.model, data.get_records("train"), module.get_collator("train")
+    model, records, collator = cast(DCI, module.model), data.get_records("train"), module.get_collator("train")
     optimizer = torch.optim.AdamW([p for p in module.parameters() if p.requires_grad], fused=True)
     sampler = ImageGroupedSampler(records, data.training_batch_size, data.questions_per_image, seed=0)
 
     def load_batch(indices: list[int]) -> LabeledBatch:
         batch = collator([records[index] for index in indices])
         if mode == "uncached":
-            pixels = read_pixels({r.image_hash: r.image for r in batch.records}.values(), model.vision.image_size)
-            texts = [record.question for record in batch.records], [record.choices for record in batch.records]
-            batch = batch._replace(inputs=collate_questions(model, pixels, batch.inputs.image_indices, *texts))
-        return module.transfer_batch_to_device(batch, module.device, 0)
+            pixels = read_pixels({r.image_hash: r.image for r in batch.records}.values(), model.image_size)
+            batch = collate_uncached(model, batch.records, pixels, batch.inputs.image_indices)
+        return move_batch(batch, module.device)
 
     def run_steps() -> Iterator[None]:
         batches: Iterator[LabeledBatch] = map(load_batch, chain.from_iterable(repeat(sampler)))
         for batch in repeat(_encode_batch(model, next(batches))) if mode == "head" else batches:
             with precision.forward_context():
                 output = model(batch.inputs)
-                loss, _ = module.objective(output, batch.targets)
+                loss, _ = module.objective(output, batch)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            if has_moving_prototypes(model):
-                update_prototypes(model, compute_batch_regions(output.patches, batch))
+            model.update_dictionaries(batch, output, lambda rows: rows, has_stepped=True)
             yield
 
     return _time_steps(run_steps(), warmup_steps, step_count)

@@ -12,15 +12,15 @@ import torch
 from dci_lightning.checkpoints.agreement import describe_agreement
 from dci_lightning.checkpoints.model_card import create_model_card
 from dci_lightning.checkpoints.portable import require_export_directory, write_export
-from dci_lightning.checkpoints.private_features import remove_features, replace_rare_features
-from dci_lightning.checkpoints.private_texts import remove_rare_texts
 from dci_lightning.checkpoints.published_results import get_public_title, read_public_results
+from dci_lightning.checkpoints.refit_status import describe_unfinished_refit
 from dci_lightning.checkpoints.serialization import FORMAT, Checkpoint
 from dci_lightning.data.answers import normalize_text
 from dci_lightning.data.patients import MIN_PATIENT_COUNT, count_patients, select_common_keys
 from dci_lightning.data.records import Record, merge_validation
 from dci_lightning.data.source import RecordSource
 from dci_lightning.evaluation.provenance import Stage
+from dci_lightning.models.base import get_model_class
 from dci_lightning.utils.errors import UserError, escape_control_characters, get_first_line, require
 from dci_lightning.utils.hub import HUB_NAME
 
@@ -42,17 +42,16 @@ def export_checkpoint(
     stages, training, agreement = config["provenance"]["stages"], None, ""
     # Only an export of format 3 or later has no hash, and it has nothing left to remove.
     if stages[-1]["splits_hash"]:
+        model_class = get_model_class(checkpoint.settings)
         device = "cuda" if torch.cuda.is_available() else "cpu"
         try:
             training = _load_training_records(checkpoint, load_data())
             model = checkpoint.load_model().to(device)
         except (UserError, OSError) as error:
             print(f"Cannot count the patients behind the model's entries: {get_first_line(error)}\n{REDUCED_NOTICE}")
-            remove_rare_texts(config, weights, training)
-            remove_features(weights)
+            model_class.remove_private_state(config, weights, training, None)
         else:
-            remove_rare_texts(config, weights, training)
-            replace_rare_features(weights, model, training)
+            model_class.remove_private_state(config, weights, training, model)
             exported = Checkpoint(directory, {"state_dict": weights}, config).load_model().to(device)
             agreement = describe_agreement(model, exported, training)
     config["provenance"]["stages"] = [vars(Stage(get_public_title(stage["data"]), "", None)) for stage in stages]
@@ -65,6 +64,7 @@ def export_checkpoint(
             f"The model card has no test figures. To add them, run `lightning test` on {MIN_PATIENT_COUNT} or more "
             "patients before exporting."
         )
+    messages.append(describe_unfinished_refit(checkpoint) or "")
     print(*filter(None, messages), sep="\n")
 
 
@@ -93,7 +93,7 @@ def _remove_local_paths(config: dict[str, Any]) -> dict[str, Any]:
         return prefix + Path(source).name if is_local else name
 
     config = copy.deepcopy(config)
-    encoders, open_clip_text = config["settings"]["encoders"], config["text"].get("config", {})
+    encoders, open_clip_text = config["settings"]["encoders"], config.get("text", {}).get("config", {})
     encoders["pmc_clip_weights"] = None
     for values, keys in (
         (encoders, ("vision", "second_vision", "text", "pmc_clip_tokenizer")),

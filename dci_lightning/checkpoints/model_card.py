@@ -42,11 +42,14 @@ def _describe_encoder(encoders: dict[str, Any], modality: str) -> str:
 def create_model_card(config: dict[str, Any], epoch: int, results: list[dict[str, Any]], agreement: str) -> str:
     """`results` are those of `read_public_results`, and `agreement` is `describe_agreement`'s or empty."""
     encoders, network = config["settings"]["encoders"], config["settings"]["network"]
-    training = {
-        "data": ", then ".join(stage["data"] for stage in config["provenance"]["stages"]),
+    architecture = {
         **{f"{modality} encoder": _describe_encoder(encoders, modality) for modality in ("vision", "text")},
         "backdoor adjustment": "yes" if network["backdoor"] else "no",
         "instrument": "yes" if network["instrument"] else "no",
+    }
+    training = {
+        "data": ", then ".join(stage["data"] for stage in config["provenance"]["stages"]),
+        **({"model class": class_path} if (class_path := config["settings"].get("class_path")) else architecture),
         "answers": f"{len(config['answers']):,}",
         "epoch": epoch + 1,
         "seed": config["provenance"]["seed"],

@@ -11,25 +11,32 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dci_lightning.checkpoints import portable
 from dci_lightning.checkpoints.frozen import restore_frozen_weights
 from dci_lightning.checkpoints.migrations import migrate_checkpoint_from_format_1, migrate_checkpoint_from_format_2
 from dci_lightning.checkpoints.patients import read_patient_hashes
 from dci_lightning.evaluation.provenance import Provenance
-from dci_lightning.models.dci import DCI
-from dci_lightning.models.encoders import TextEncoder, VisionEncoder
+from dci_lightning.models.base import VQAModel, get_model_class
 from dci_lightning.settings import Settings
 from dci_lightning.utils.errors import UserError, get_first_line, require
 
 FORMAT = 3
 METADATA_KEY = "dci"
+# The discovered strata by image hash, which a refit keeps.
+STRATA_KEY = "discovered_strata"
 # In a refitted run, the checkpoint that was selected on validation data.
 SELECTED_NAME = "selected.ckpt"
+# The settings that determine the shapes and the meaning of the transferred weights.
+ARCHITECTURE_SETTINGS = (
+    *("class_path", "init_args"),
+    *(f"encoders.{name}" for name in ("vision", "text", "image_size", "grid", "second_vision", "second_image_size")),
+    *(f"network.{name}" for name in ("width", "depth", "heads", "decoder", "lexical")),
+)
 
 
-def add_metadata(contents: dict[str, Any], model: DCI, provenance: Provenance) -> None:
+def add_metadata(contents: dict[str, Any], model: VQAModel, provenance: Provenance) -> None:
     config = {**model.get_config(), "provenance": provenance.to_dict()}
     contents[METADATA_KEY] = {"format": FORMAT, "config": json.dumps(config)}
 
@@ -57,7 +64,7 @@ class Checkpoint:
 
     Attributes:
         contents: Lightning's dictionary.
-        config: `DCI.get_config`, and `provenance`.
+        config: `VQAModel.get_config`, and `provenance`.
     """
 
     path: Path
@@ -110,16 +117,21 @@ class Checkpoint:
         """The `DCIModule`'s state_dict."""
         return self.contents["state_dict"]
 
+    def require_same_architecture(self, settings: Settings) -> None:
+        saved, given = self.settings.to_flat_dict(), settings.to_flat_dict()
+        changes = [f"{k} ({saved[k]}, not {given[k]})" for k in ARCHITECTURE_SETTINGS if saved[k] != given[k]]
+        require(not changes, f"Fine-tuning must keep these settings of {self.path}: {', '.join(changes)}.")
+
     def load_provenance(self) -> Provenance:
         """Include the patient hashes, if the checkpoint is in its run directory."""
         provenance = Provenance.from_dict(self.config["provenance"])
         provenance.patients = read_patient_hashes(get_run_directory(self.path))
         return provenance
 
-    def load_model(self, vision_encoder: VisionEncoder | None = None, text_encoder: TextEncoder | None = None) -> DCI:
+    def load_model(self, vision_encoder: nn.Module | None = None, text_encoder: nn.Module | None = None) -> VQAModel:
         """The encoder arguments are instances of the user-defined classes that the model was trained with, if any."""
         try:
-            model = DCI.from_config(self.config, vision_encoder, text_encoder)
+            model = get_model_class(self.settings).from_config(self.config, vision_encoder, text_encoder)
             model.load_state_dict(
                 {k.removeprefix("model."): v for k, v in self.weights.items() if k.startswith("model.")}
             )

@@ -13,6 +13,7 @@ from dci_lightning.cli.commands import COMMANDS, DATA_OPTIONS, EXPERIMENT, build
 from dci_lightning.training.determinism import convert_determinism_errors
 from dci_lightning.training.options import require_known_options
 from dci_lightning.utils.errors import UserError
+from dci_lightning.utils.plugins import import_classes
 
 FULL_COLLECTION_THRESHOLD = 1000
 
@@ -37,14 +38,17 @@ def parse_command(args: list[str]) -> tuple[str, dict[str, Any]]:
         # This exits, with the help or an error.
         parser.parse_args(args[:1])
     name, *own_args = args
-    arguments = {}
+    arguments: dict[str, Any] = {}
     if parameter := COMMANDS[name].experiment_parameter:
         if parameter == EXPERIMENT:
             own_args, arguments[parameter] = [], own_args
         else:
             own_args, arguments[parameter] = separate_experiment_options(subparsers[name], own_args)
         require_known_options(name, arguments[parameter])
-    return name, vars(subparsers[name].parse_args(own_args)) | arguments
+    arguments |= vars(subparsers[name].parse_args(own_args))
+    if (model := arguments.pop("model", None)) and model.class_path:
+        import_classes([model.class_path])
+    return name, arguments
 
 
 @convert_determinism_errors()
@@ -57,9 +61,9 @@ def run_command(args: list[str]) -> None:
 
         configure_logging()
     if EXPERIMENT in arguments:
-        from dci_lightning.training.experiment import Experiment
+        from dci_lightning.training.experiment import DCICLI
 
-        arguments[EXPERIMENT] = Experiment(name, arguments[EXPERIMENT])
+        arguments[EXPERIMENT] = DCICLI(name, arguments[EXPERIMENT])
     function(**arguments)
 
 

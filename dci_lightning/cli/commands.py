@@ -13,7 +13,7 @@ class Command(NamedTuple):
     experiment_parameter: str | None = None
 
 
-# A command with this parameter has no options of its own, and gets them all parsed, as an `Experiment`.
+# A command with this parameter has no options of its own, and gets them all parsed, as a `DCICLI`.
 EXPERIMENT = "experiment"
 # A command with this parameter loads no model.
 DATA_OPTIONS = "data_options"
@@ -24,14 +24,14 @@ COMMANDS = {
     "predict": Command("training.evaluate:predict", "Answer a table of questions.", EXPERIMENT),
     "audit": Command("audit.command:audit", "Measure what a checkpoint really uses, and look for leaks.", EXPERIMENT),
     "cross_validate": Command(
-        "ablation.cross_validation:run_cross_validation",
+        "sweeps.cross_validation:run_cross_validation",
         "Train and test on k folds, or with each site held out.",
         "fit_args",
     ),
     "ask": Command("cli.ask:ask", "Ask a checkpoint about one image."),
     "serve": Command("inference.page:serve", "Ask a checkpoint from a web page on this machine."),
     "export": Command("cli.export:export", "Write a model as safetensors, with its configuration and card."),
-    "ablate": Command("ablation.sweep:ablate", "Run the ablations and write their report."),
+    "ablate": Command("sweeps.sweep:ablate", "Run the ablations and write their report."),
     "bench": Command("benchmark.runner:bench", "Time training against a plain and an optimized PyTorch loop."),
     "demo": Command("cli.demo:demo", "Compare the baseline with DCI on generated images, with no download."),
     "splits": Command("cli.splits:export_splits", "Export the training, validation and test splits.", DATA_OPTIONS),
@@ -58,6 +58,7 @@ def build_parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 def _add_inference_options(ask: ArgumentParser, serve: ArgumentParser, export: ArgumentParser) -> None:
     for parser in (ask, serve, export):
         parser.add_argument("--ckpt_path", required=True, help="a run's best.ckpt, an exported model or its Hub name")
+        parser.add_argument("--model.class_path", help="the checkpoint's own VQAModel class, which is then imported")
     ask.add_argument("--image", required=True, help="a JPEG, PNG, TIFF, BMP, WebP or DICOM file")
     ask.add_argument("--question", required=True, action="append", help="repeat it to ask several")
     ask.add_argument("--choice", action="append", help="an option of a multiple-choice question; repeat it for each")

@@ -12,11 +12,11 @@ if TYPE_CHECKING:
 def load_data(command: str, data_options: list[str]) -> "VQADataModule":
     """Return the DataModule that `--config`, `--data.*` or a run's `--ckpt_path` describes."""
     # Imported late, so that `compare` without these options does not wait for torch.
-    from dci_lightning.training.experiment import Experiment
+    from dci_lightning.training.experiment import DCICLI
     from dci_lightning.utils.logging_config import configure_logging
 
     configure_logging()
-    return Experiment(command, data_options).datamodule
+    return DCICLI(command, data_options).datamodule
 
 
 def select_records(data: "VQADataModule", splits: Sequence[str]) -> list[Record]:

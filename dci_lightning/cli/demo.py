@@ -7,7 +7,7 @@ from dci_lightning.evaluation.scoring import is_correct
 from dci_lightning.evaluation.terminal import format_table
 from dci_lightning.imaging.loading import read_image
 from dci_lightning.training.evaluate import evaluate
-from dci_lightning.training.experiment import Experiment
+from dci_lightning.training.experiment import DCICLI
 from dci_lightning.training.fit import fit
 
 CONFIGS = [f"--config=experiments/{name}.yaml" for name in ("phantom", "overlays/site_declared", "overlays/demo")]
@@ -18,10 +18,10 @@ VARIANTS = {"baseline": ["--config=experiments/ablations/baseline.yaml"], "DCI":
 def demo(out: str) -> None:
     rows = []
     for title, configs in VARIANTS.items():
-        experiment = Experiment("fit", [*CONFIGS, *configs, f"--trainer.default_root_dir={out}"])
+        experiment = DCICLI("fit", [*CONFIGS, *configs, f"--trainer.default_root_dir={out}"])
         experiment.name = "phantom-baseline" if configs else "phantom"
         directory = fit(experiment)
-        evaluate(Experiment("test", [f"--ckpt_path={directory / 'best.ckpt'}"]))
+        evaluate(DCICLI("test", [f"--ckpt_path={directory / 'best.ckpt'}"]))
         predictions = read_predictions(directory / PREDICTIONS_NAME)
         accuracy = predictions.compute_scores()["accuracy"]
         rows.append({"": title} | {name.removeprefix("type/"): f"{accuracy[name]:.1f}" for name in GROUPS})

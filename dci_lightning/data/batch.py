@@ -1,8 +1,11 @@
 """The batch that a DataModule yields by default."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from dci_lightning.data.records import Record
 
 
 class VQABatch(NamedTuple):
@@ -21,3 +24,14 @@ class VQABatch(NamedTuple):
     answers: list[str]
     ids: list[str]
     metadata: dict[str, list[Any]]
+
+    def create_records(self) -> list[Record]:
+        """The records have no image file and no answer type."""
+        records = [
+            Record(identifier, Path(), question, answer, answer_type="")
+            for identifier, question, answer in zip(self.ids, self.questions, self.answers, strict=True)
+        ]
+        for name in self.metadata.keys() & {"choices", "alternative_answers"}:
+            for record, texts in zip(records, self.metadata[name], strict=True):
+                setattr(record, name, tuple(texts))
+        return records

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dci_lightning.evaluation.bootstrap import Difference
+from dci_lightning.evaluation.differences import Difference
 from dci_lightning.evaluation.predictions import Predictions
 from dci_lightning.evaluation.report import INCLUDES_ZERO_MARKER, Report, Section, Table, format_difference
 from dci_lightning.evaluation.scoring import compute_correctness, compute_group_differences

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from dci_lightning.evaluation.bootstrap import Difference
+from dci_lightning.evaluation.differences import Difference
 from dci_lightning.utils.errors import escape_control_characters
 
 INCLUDES_ZERO_MARKER = "†"

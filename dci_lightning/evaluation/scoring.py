@@ -10,8 +10,8 @@ import numpy as np
 from dci_lightning.data.answers import normalize_text
 from dci_lightning.data.choices import resolve_choice
 from dci_lightning.data.records import Record
-from dci_lightning.evaluation.bootstrap import Difference, compute_paired_difference
 from dci_lightning.evaluation.clusters import get_cluster_names
+from dci_lightning.evaluation.differences import Difference, compute_paired_difference
 from dci_lightning.evaluation.findings import score_findings
 from dci_lightning.evaluation.groups import get_column_group_name, get_group_indices, sort_group_names
 from dci_lightning.evaluation.intervals import compute_interval

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from dci_lightning.data.records import Box
-from dci_lightning.inference.answers import Answer
-from dci_lightning.utils.errors import escape_control_characters
+from dci_lightning.models.base.answers import Answer
+from dci_lightning.utils.errors import escape_control_characters, require
 
 MAX_OVERLAY_SIDE = 1024
 COLORMAP = "turbo"
@@ -25,7 +25,7 @@ class Explanation:
 
     Attributes:
         heatmap: Over the patch grid, from 0 to 1. It is all zeros if the answer is withheld.
-        method: The name of the heat map's method.
+        method: The name of the heat map's method. Empty if the model has none.
         prototypes: The prototypes with the most attention in the backdoor adjustment, and their share of it.
         concepts: The same for the concepts.
     """
@@ -42,6 +42,7 @@ class Explanation:
         """Return the image in its own aspect ratio, colored where the heat map is high."""
         from matplotlib import colormaps
 
+        require(self.method, "The model has no heat maps, as its class does not implement compute_heatmaps.")
         image = shrink_image(self.image)
         heatmap = np.asarray(Image.fromarray(self.heatmap).resize(image.size, Image.Resampling.BICUBIC)).clip(0, 1)
         colors = Image.fromarray(colormaps[COLORMAP](heatmap, bytes=True)[..., :3])

@@ -67,7 +67,7 @@ def build_page(predictor: Predictor, figure_directory: Path) -> Any:
             _show_error(error, upload)
             return None, "", gr.skip(), gr.skip()
         history, path = [*history, f"{question} — {explanation.format_answer()}"], None
-        if explanation.answer.answer:
+        if explanation.answer.answer and explanation.method:
             # The file's name is the download's.
             name = "-".join(re.findall(r"\w+", question.lower()))[:60] or "heatmap"
             path = Path(tempfile.mkdtemp(dir=figure_directory), f"{name}.png")

@@ -1,1 +1,1 @@
-"""The DCI model in plain torch."""
+"""The model interface and its implementations, in plain torch."""

@@ -71,6 +71,6 @@ def resolve_arguments(command: str, args: list[str]) -> ResolvedArguments:
         raise UserError(f"{path} has no {CONFIG_NAME} beside it. Name the data with --config or --data.table.")
     configs = [str(path) for path in paths]
     if hints.init_from and command == "fit":
-        settings = Checkpoint.open(hints.init_from).settings.with_previous_schedules(None)
+        settings = Checkpoint.open(hints.init_from).settings.with_previous_schedules(None).without_classes()
         configs.insert(0, json.dumps({"model": asdict(settings)}))
     return ResolvedArguments([*(f"--config={config}" for config in configs), *options], "-".join(p.stem for p in paths))

@@ -24,10 +24,10 @@ from dci_lightning.evaluation.result_files import describe_location, format_json
 from dci_lightning.evaluation.roc_curves import ROC_NAME, draw_roc_curves
 from dci_lightning.evaluation.scoring import is_correct, score_predictions
 from dci_lightning.evaluation.terminal import format_scores
-from dci_lightning.inference.answers import Answer
+from dci_lightning.models.base.answers import Answer
 from dci_lightning.module import DCIModule
 from dci_lightning.training import hardware
-from dci_lightning.training.experiment import REPORTING_DATA_SETTINGS, Experiment
+from dci_lightning.training.experiment import DCICLI, REPORTING_DATA_SETTINGS
 from dci_lightning.training.run_directory import FORMAT, read_config
 from dci_lightning.utils.errors import UserError
 from dci_lightning.utils.files import create_numbered_directory
@@ -35,7 +35,7 @@ from dci_lightning.utils.files import create_numbered_directory
 log = logging.getLogger(__name__)
 
 
-def find_newest_checkpoint(experiment: Experiment) -> Path:
+def find_newest_checkpoint(experiment: DCICLI) -> Path:
     """Return the best.ckpt of the latest run with the experiment's model, data and seed."""
 
     def get_identity(settings: dict[str, Any]) -> list[Any]:
@@ -57,7 +57,7 @@ def find_newest_checkpoint(experiment: Experiment) -> Path:
     raise UserError(f"No run under {root} has these settings. Train one with `lightning fit`, or give --ckpt_path.")
 
 
-def open_checkpoint(experiment: Experiment) -> tuple[Checkpoint, Path]:
+def open_checkpoint(experiment: DCICLI) -> tuple[Checkpoint, Path]:
     """Return the command's checkpoint, and the directory for its results."""
     checkpoint = Checkpoint.open(experiment.config.ckpt_path or find_newest_checkpoint(experiment))
     if experiment.command == "validate" and (selected_path := checkpoint.path.with_name(SELECTED_NAME)).is_file():
@@ -65,15 +65,15 @@ def open_checkpoint(experiment: Experiment) -> tuple[Checkpoint, Path]:
         if stage.is_refit and stage.matches(experiment.datamodule):
             log.warning(f"{checkpoint.path} was refitted on this validation split, so {SELECTED_NAME} is scored.")
             checkpoint = Checkpoint.open(selected_path)
-    encoders = checkpoint.settings.encoders
-    log.info(f"Checkpoint: {checkpoint.path}, with its own model settings ({encoders.vision}, {encoders.text})")
+    encoders = checkpoint.settings.describe_encoders()
+    log.info(f"Checkpoint: {checkpoint.path}, with its own model settings ({encoders['vision']}, {encoders['text']})")
     if notice := describe_unfinished_refit(checkpoint):
         log.warning(notice)
     return checkpoint, Path(experiment.config.output or get_run_directory(checkpoint.path)).expanduser()
 
 
 @contextmanager
-def create_evaluation_trainer(experiment: Experiment) -> Iterator[Trainer]:
+def create_evaluation_trainer(experiment: DCICLI) -> Iterator[Trainer]:
     with tempfile.TemporaryDirectory() as directory:
         yield experiment.create_trainer(Path(directory))
 
@@ -94,7 +94,7 @@ def _describe_question_only(accuracy: float, question_only_accuracy: float) -> s
     )
 
 
-def evaluate(experiment: Experiment) -> None:
+def evaluate(experiment: DCICLI) -> None:
     """`validate` and `test`."""
     data, split = experiment.datamodule, "val" if experiment.command == "validate" else "test"
     checkpoint, directory = open_checkpoint(experiment)
@@ -105,7 +105,7 @@ def evaluate(experiment: Experiment) -> None:
     if not trainer.is_global_zero:
         return
 
-    answers, encoders = module.evaluator.answers, module.settings.encoders
+    answers = module.evaluator.answers
     records = [record for record in data.get_records(split) if record.id in answers]
     outputs = [answers[record.id] for record in records]
     predictions = Predictions(records, [a.answer for a in outputs], [a.yes_probability for a in outputs])
@@ -132,7 +132,7 @@ def evaluate(experiment: Experiment) -> None:
         "refit_unfinished": refit_notice is not None,
         "epoch": checkpoint.contents["epoch"] + 1,
         "seed": module.provenance.seed,
-        "encoders": {"vision": encoders.vision, "text": encoders.text, "pretrained": encoders.pretrained},
+        "encoders": module.settings.describe_encoders(),
         "hardware": hardware.describe_device(trainer.strategy.root_device),
         "scored_rows": hash_scored_rows(records),
     }
@@ -152,7 +152,7 @@ def evaluate(experiment: Experiment) -> None:
         print(refit_notice)
 
 
-def predict(experiment: Experiment) -> None:
+def predict(experiment: DCICLI) -> None:
     data, (checkpoint, directory) = experiment.datamodule, open_checkpoint(experiment)
     module, records = DCIModule.load_from_checkpoint(checkpoint), data.get_records("predict")
     data.predict_in_order, module.abstain = False, experiment.config.abstain

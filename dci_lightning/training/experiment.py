@@ -31,12 +31,13 @@ from dci_lightning.training.options import COMMAND_OPTIONS, MAX_EPOCHS, MIN_EPOC
 from dci_lightning.training.run_directory import CONFIG_NAME, write_config
 from dci_lightning.training.slurm import RequeueOnSignal
 from dci_lightning.utils.errors import UserError, get_first_line, require
+from dci_lightning.utils.plugins import import_classes
 from dci_lightning.utils.signatures import get_constructor_parameters
 
 TRAINER_DEFAULTS = {
     "default_root_dir": "runs",
     "max_epochs": 30,
-    "deterministic": True,
+    "deterministic": "warn",
     "num_sanity_val_steps": 0,
     "log_every_n_steps": 25,
     "enable_model_summary": False,
@@ -92,7 +93,7 @@ def _resolve_data_paths(settings: dict[str, Any], data: VQADataModule) -> None:
             _resolve_data_paths(source_settings, source)
 
 
-class Experiment(LightningCLI):
+class DCICLI(LightningCLI):
     """One command's parsed options. `create_trainer` builds the Trainer, once the run directory is known."""
 
     model: DCIModule
@@ -105,6 +106,8 @@ class Experiment(LightningCLI):
             f"Name an experiment, as in `lightning {command} --config experiments/phantom.yaml`.",
         )
         self.command, self.name = command, name or "run"
+        paths = (arg.removeprefix("--config=") for arg in args if arg.startswith("--config="))
+        self.config_directories = [Path(path).parent for path in paths if not path.startswith("{")]
         warnings.filterwarnings("ignore", message="LightningCLI's args parameter")
         with convert_configuration_errors():
             super().__init__(
@@ -129,6 +132,7 @@ class Experiment(LightningCLI):
     def instantiate_classes(self) -> None:
         self.config_init = self.parser.instantiate(self.config)
         self.model, self.datamodule = self.config_init.model, self.config_init.data
+        import_classes(self.model.settings.class_names, self.config_directories)
 
     @property
     def root_directory(self) -> Path:
@@ -206,9 +210,9 @@ class Experiment(LightningCLI):
         return min(max(round(config.training_steps / steps_per_epoch), MIN_EPOCHS), MAX_EPOCHS)
 
 
-def create_experiment(command: str, settings: dict[str, Any], checkpoint: Path | None = None) -> Experiment:
+def create_experiment(command: str, settings: dict[str, Any], checkpoint: Path | None = None) -> DCICLI:
     """`settings` come from the user's command, so they are passed with --config, which may name any class."""
     with tempfile.TemporaryDirectory() as directory:
         write_config(Path(directory), settings)
         options = [f"--ckpt_path={checkpoint}"] if checkpoint else []
-        return Experiment(command, [f"--config={Path(directory, CONFIG_NAME)}", *options])
+        return DCICLI(command, [f"--config={Path(directory, CONFIG_NAME)}", *options])

@@ -18,7 +18,7 @@ from dci_lightning.callbacks.task import has_completed_steps, has_finished
 from dci_lightning.checkpoints.serialization import Checkpoint
 from dci_lightning.training import hardware, slurm
 from dci_lightning.training.determinism import convert_determinism_errors
-from dci_lightning.training.experiment import Experiment
+from dci_lightning.training.experiment import DCICLI
 from dci_lightning.training.refit import complete_refit, prepare_refit
 from dci_lightning.training.resume import get_resume_settings, load_resumed_module
 from dci_lightning.training.run_directory import CONFIG_NAME, lock_run_directory, write_config
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 @convert_determinism_errors()
-def fit(experiment: Experiment, directory: Path | None = None, callbacks: Sequence[Callback] = ()) -> Path:
+def fit(experiment: DCICLI, directory: Path | None = None, callbacks: Sequence[Callback] = ()) -> Path:
     """Train, and return the run directory. A run that fails before its first step leaves none."""
     with ExitStack() as stack:
         directory, settings = _train(experiment, directory, callbacks, stack)
@@ -44,7 +44,7 @@ def fit(experiment: Experiment, directory: Path | None = None, callbacks: Sequen
 
 
 def _train(
-    experiment: Experiment, directory: Path | None, callbacks: Sequence[Callback], stack: ExitStack
+    experiment: DCICLI, directory: Path | None, callbacks: Sequence[Callback], stack: ExitStack
 ) -> tuple[Path, dict[str, Any]]:
     """Return the run directory, which stays locked until `stack` closes, and the contents of its config.yaml."""
     data, given_settings = experiment.datamodule, experiment.settings
@@ -85,7 +85,7 @@ def _train(
     return directory, settings
 
 
-def _remove_if_untrained(directory: Path, experiment: Experiment) -> None:
+def _remove_if_untrained(directory: Path, experiment: DCICLI) -> None:
     if not hasattr(experiment, "trainer") or experiment.trainer.global_step == 0:
         shutil.rmtree(directory, ignore_errors=True)
 

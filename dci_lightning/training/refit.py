@@ -10,14 +10,14 @@ from lightning.pytorch.callbacks import Timer
 from dci_lightning.callbacks.task import has_finished
 from dci_lightning.checkpoints.patients import read_patient_hashes, write_patient_hashes
 from dci_lightning.checkpoints.serialization import SELECTED_NAME, Checkpoint
-from dci_lightning.training.experiment import Experiment, create_experiment
+from dci_lightning.training.experiment import DCICLI, create_experiment
 from dci_lightning.utils.files import write_atomically
 from dci_lightning.utils.lightning_internals import find_callbacks
 
 DIRECTORY_NAME = "refit"
 
 
-def prepare_refit(experiment: Experiment, settings: dict[str, Any], directory: Path) -> tuple[Experiment, Path] | None:
+def prepare_refit(experiment: DCICLI, settings: dict[str, Any], directory: Path) -> tuple[DCICLI, Path] | None:
     """Return the experiment and directory of the refit that the run in `directory` still requires, if any."""
     trainer = experiment.trainer
     if not (settings["refit"] and "val" in experiment.datamodule.splits and has_finished(trainer)):

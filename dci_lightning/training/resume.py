@@ -6,9 +6,9 @@ from typing import Any
 from lightning.pytorch import seed_everything
 
 from dci_lightning.checkpoints.serialization import Checkpoint, get_run_directory
-from dci_lightning.models.schedule import get_schedule_limits
+from dci_lightning.models.base.schedule import get_schedule_limits
 from dci_lightning.module import DCIModule
-from dci_lightning.training.experiment import Experiment
+from dci_lightning.training.experiment import DCICLI
 from dci_lightning.training.run_directory import CONFIG_NAME, read_config
 from dci_lightning.utils.errors import require
 
@@ -42,7 +42,7 @@ def get_resume_settings(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def load_resumed_module(experiment: Experiment, checkpoint: Checkpoint) -> DCIModule:
+def load_resumed_module(experiment: DCICLI, checkpoint: Checkpoint) -> DCIModule:
     """Load the module, or raise an error that names each setting that differs from the run's."""
     experiment.model.require_resumable(checkpoint)
     path, epoch_count, step = checkpoint.path, checkpoint.contents["epoch"] + 1, checkpoint.contents["global_step"]

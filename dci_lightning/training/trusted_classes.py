@@ -40,7 +40,10 @@ PLAIN_TYPES = (bool, int, float, str, NoneType, Path, timedelta)
 
 
 def require_trusted_classes(config: dict[str, Any], path: Path) -> None:
-    if name := _find_untrusted_argument(config, SECTION_TYPES):
+    model = config.get("model")
+    name = model.get("class_path") if isinstance(model, dict) else None
+    name = name or _find_untrusted_argument(config, SECTION_TYPES)
+    if name := name or ", ".join(Settings.from_dict(model).class_names if model else []):
         raise UserError(
             f"In {path}, {name} is not one of dci-lightning's or Lightning's own classes or settings, and loading it "
             "could run code. If you trust the file, pass it with --config."

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -74,3 +74,8 @@ def create_numbered_directory(parent: Path, prefix: str) -> Path:
             return directory
         except FileExistsError:
             number += 1
+
+
+def list_files(path: Path, patterns: Sequence[str] = ("[!.]*",)) -> list[Path]:
+    """Return `path` itself, or if it is a directory, its files that match `patterns`."""
+    return sorted(p for pattern in patterns for p in path.glob(pattern) if p.is_file()) if path.is_dir() else [path]

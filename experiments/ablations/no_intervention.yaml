@@ -1,4 +1,4 @@
-# DCI as in the paper: no logit adjustment
+# DCI without the intervention
 model:
   network:
     intervention: false

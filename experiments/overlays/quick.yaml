@@ -15,7 +15,6 @@ model:
     intervention: true
     decoder: text
     confounder_source: image
-    discover_strata: true
   loss:
     label_smoothing: 0.1
     localization: 2.0

@@ -28,7 +28,7 @@ def test_the_same_seed_gives_the_same_run_in_a_new_directory():
 
 def test_resuming_keeps_d_t_and_goes_on_moving_d_v(trained, monkeypatch):
     directory = Path(shutil.copytree(trained, "copy"))
-    monkeypatch.setattr("dci_lightning.callbacks.dictionaries.cluster_features", None)
+    monkeypatch.setattr("dci_lightning.models.fusion.dictionaries.cluster_features", None)
     run_cli("fit", "--ckpt_path", directory / "last.ckpt", "--trainer.max_epochs=5")
     before, after = load_weights(trained / "last.ckpt"), load_weights(directory / "last.ckpt")
     assert torch.equal(before[DICTIONARY.format("textual")], after[DICTIONARY.format("textual")])

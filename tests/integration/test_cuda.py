@@ -25,13 +25,20 @@ from dci_lightning.models import encoders
 from dci_lightning.models.encoders.tokenization import train_word_tokenizer
 from dci_lightning.models.encoders.transformers_text import TEXT_TYPES, TransformersText
 from dci_lightning.models.encoders.transformers_vision import VISION_TYPES
-from dci_lightning.models.features import encode_in_float32
+from dci_lightning.models.fusion.features import encode_in_float32
 from dci_lightning.module import DCIModule
 from dci_lightning.settings import EncoderSettings, NetworkSettings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
-GPU = [*SMALL, "--trainer.accelerator=gpu", "--trainer.devices=1", "--data.images=64", "--cuda_graphs=true"]
+GPU = [
+    *SMALL,
+    "--trainer.accelerator=gpu",
+    "--trainer.devices=1",
+    "--data.images=64",
+    "--cuda_graphs=true",
+    "--trainer.deterministic=true",
+]
 FROZEN = ["--model.encoders.freeze_vision=true", "--model.encoders.freeze_text=true"]
 # Dropout draws depend on a tensor's shape.
 NO_DROPOUT = ["--model.network.dropout=0"]
@@ -187,7 +194,9 @@ def test_every_vision_encoder_can_be_replayed(vision_name):
     assert_replays(encoder, torch.randint(256, (2, 224, 224, 3), dtype=torch.uint8, device="cuda"))
 
 
-def test_default_settings_fine_tune_every_vision_encoder_to_identical_weights(vision_name):
+def test_deterministic_kernels_fine_tune_a_vision_encoder_to_identical_weights(vision_name):
+    if "dinov2" in vision_name:
+        pytest.skip("bicubic interpolation of position embeddings has no deterministic backward pass")
     args = [*GPU, "--cuda_graphs=false", "--trainer.precision=bf16-mixed", "--trainer.max_steps=2", "--data.images=16"]
     args += [f"--model.encoders.vision={vision_name}", "--model.encoders.pretrained=false", "--model.encoders.grid=3"]
     args += ["--model.network.decoder=text", *(["--model.encoders.text=pmc-clip"] if vision_name == "pmc-clip" else [])]

@@ -1,4 +1,4 @@
-"""Deterministic kernels are required by default."""
+"""With `deterministic: true`, a kernel that is not deterministic gives one error."""
 
 import pytest
 import torch
@@ -12,16 +12,16 @@ NONDETERMINISTIC = "--trainer.callbacks+=fault_injection.RunNondeterministicOper
 
 
 @pytest.mark.slow
-def test_nondeterministic_operation_is_an_error_unless_allowed():
+def test_nondeterministic_operation_warns_by_default_and_can_be_refused():
     expected = "put_ does not have a deterministic implementation. Set --trainer.deterministic warn"
-    assert expected in run_cli_expecting_error("fit", *SMALL, NONDETERMINISTIC)
+    assert expected in run_cli_expecting_error("fit", *SMALL, NONDETERMINISTIC, "--trainer.deterministic=true")
     with pytest.warns(UserWarning, match="deterministic implementation"):
-        run_cli("fit", *SMALL, NONDETERMINISTIC, "--trainer.deterministic", "warn", "--trainer.max_steps=1")
+        run_cli("fit", *SMALL, NONDETERMINISTIC, "--trainer.max_steps=1")
     # Without --ckpt_path, so the run is found although its setting is not the default.
-    assert expected in run_cli_expecting_error("test", *SMALL, NONDETERMINISTIC)
+    assert expected in run_cli_expecting_error("test", *SMALL, NONDETERMINISTIC, "--trainer.deterministic=true")
     run_cli("fit", *SMALL, "--ckpt_path", get_only_run() / "last.ckpt")
     config = yaml.safe_load((get_only_run() / "config.yaml").read_text())
-    assert (config["trainer"]["deterministic"], config["cuda_graphs"]) == (True, False)
+    assert (config["trainer"]["deterministic"], config["cuda_graphs"]) == ("warn", False)
 
 
 @pytest.mark.parametrize(("input_side", "side"), [(7, 4), (16, 8), (3, 1)])

@@ -20,14 +20,14 @@ from torch.testing import assert_close
 
 import dci_lightning
 from dci_lightning.audit.baselines import predict_reference_baselines
-from dci_lightning.callbacks.cuda_graphs import pad_batch
-from dci_lightning.callbacks.dictionaries import fit_feature_statistics
 from dci_lightning.data.source import TrainingBatch
 from dci_lightning.datamodules import Phantom
 from dci_lightning.imaging.augmentation import Augmentation
-from dci_lightning.models.collator import BatchCollator
-from dci_lightning.models.dci import DCI
-from dci_lightning.models.features import read_pixels
+from dci_lightning.models.fusion.collator import BatchCollator
+from dci_lightning.models.fusion.dictionaries import fit_feature_statistics
+from dci_lightning.models.fusion.features import read_pixels
+from dci_lightning.models.fusion.model import DCI
+from dci_lightning.models.fusion.padding import pad_batch
 from dci_lightning.settings import EncoderSettings, NetworkSettings, Settings
 from dci_lightning.utils.cache_limit import LIMIT_VARIABLE
 
@@ -99,7 +99,7 @@ def test_batches_hold_the_selected_view_and_its_boxes(pair_options, records, mod
         if view:
             pixels = [torch.from_numpy(augmentation.transform_pixels(images[0].numpy()))[None] for images in pixels]
             boxes = augmentation.transform_boxes(boxes)
-        assert_close(model.encode_images(batch.inputs.images), model.vision(pixels), **TOLERANCE)
+        assert_close(model.run_vision_encoder(batch.inputs.images), model.vision(pixels), **TOLERANCE)
         assert_close(batch.boxes[0].numpy(), boxes)
     assert len(views) == (12 if mode == "trainable" else 3)
 

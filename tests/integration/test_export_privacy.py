@@ -14,7 +14,7 @@ from torch.nn import functional as F
 import dci_lightning
 from dci_lightning.checkpoints.serialization import Checkpoint
 from dci_lightning.datamodules import Table
-from dci_lightning.models.collator import BatchCollator
+from dci_lightning.models.fusion.collator import BatchCollator
 
 pytestmark = pytest.mark.slow
 PRIVATE_QUESTION = "Is Quuxley not solid or zorbic?"

@@ -8,7 +8,8 @@ import pytest
 from helpers import assert_same_predictions, read_json, read_jsonl, run_cli
 
 import dci_lightning
-from dci_lightning.ablation.report import write_report
+from dci_lightning.checkpoints.serialization import Checkpoint
+from dci_lightning.sweeps.report import write_report
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format_2"
 
@@ -41,10 +42,11 @@ def test_audit_gives_the_recorded_results():
         assert {name: actual[section][name] for name in expected[section]} == pytest.approx(expected[section], abs=0.01)
 
 
-def test_resuming_and_refitting_gives_the_releases_result():
+def test_resuming_gives_the_releases_result_and_then_refits():
     run_cli("fit", "--ckpt_path=interrupted/last.ckpt")
-    run_cli("test", "--ckpt_path=interrupted/best.ckpt")
-    assert_same_predictions("interrupted/predictions.jsonl", "expected/resumed_run_predictions.jsonl")
+    run_cli("test", "--ckpt_path=interrupted/selected.ckpt")
+    assert_same_predictions("interrupted/predictions.jsonl", "expected/resumed_selected_predictions.jsonl")
+    assert Checkpoint.open("interrupted/best.ckpt").load_provenance().stages[-1].is_refit
 
 
 def test_the_sweep_reports_its_recorded_accuracies():

@@ -18,7 +18,7 @@ from helpers import (
 from PIL import Image
 
 import dci_lightning
-from dci_lightning.models.batch import EncoderOutput
+from dci_lightning.models.fusion.batch import EncoderOutput
 
 
 @pytest.fixture

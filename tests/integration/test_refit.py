@@ -19,7 +19,7 @@ from dci_lightning.callbacks import Refit, RunCheckpoint
 from dci_lightning.callbacks.refit import CALIBRATION_KEYS
 from dci_lightning.checkpoints.serialization import Checkpoint
 from dci_lightning.datamodules import Phantom
-from dci_lightning.training.experiment import Experiment
+from dci_lightning.training.experiment import DCICLI
 
 EARLY_STOPPING = "--trainer.callbacks=[{class_path: EarlyStopping, init_args: {monitor: val/overall, patience: 9}}]"
 CALIBRATION = {"model.temperature": 1.75, "model.network.intervention.strengths": [0.0, 3.0]}
@@ -143,7 +143,7 @@ def test_refit_option_runs_on_two_ranks():
     ("steps", "epochs", "expected"), [(60, "null", 20), (1, "null", 12), (9999, "null", 60), (60, 2, 2)]
 )
 def test_training_steps_set_the_epoch_count_unless_it_is_given(steps, epochs, expected):
-    experiment = Experiment("fit", [*SMALL, f"--training_steps={steps}", f"--trainer.max_epochs={epochs}"])
+    experiment = DCICLI("fit", [*SMALL, f"--training_steps={steps}", f"--trainer.max_epochs={epochs}"])
     assert experiment.settings["trainer"]["max_epochs"] == experiment.create_trainer(Path()).max_epochs == expected
 
 

@@ -23,7 +23,7 @@ from helpers import (
 from dci_lightning.callbacks import Refit
 from dci_lightning.datamodules import Phantom
 from dci_lightning.evaluation.result_files import format_jsonl
-from dci_lightning.models.dci import DCI
+from dci_lightning.models.fusion.model import DCI
 from dci_lightning.training import evaluate
 
 DATA = ["--data.table", "table.csv", "--data.group_columns", "[site]"]

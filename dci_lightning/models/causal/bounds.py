@@ -12,7 +12,7 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from dci_lightning.models.causal.instrument import build_mlp
-from dci_lightning.models.decoders.text import CandidateScorer, compute_logits
+from dci_lightning.models.causal.scorer import CandidateScorer, compute_logits
 
 MAX_LOG_VARIANCE = 3.0
 

@@ -28,7 +28,7 @@ class Dictionary(nn.Module):
     def forward(self) -> Tensor:
         require(
             self.is_initialized,
-            "A dictionary is not initialized. Run Trainer.fit with dci_lightning.callbacks.Dictionaries().",
+            "A dictionary is not initialized. Run Trainer.fit first.",
         )
         return self.entries
 

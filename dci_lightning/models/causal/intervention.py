@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dci_lightning.models.causal.dictionaries import Dictionary
-from dci_lightning.models.decoders.text import CandidateScorer, compute_logits
+from dci_lightning.models.causal.scorer import CandidateScorer, compute_logits
 from dci_lightning.settings import NetworkSettings
 
 PRIOR_HIDDEN_DIM = 256

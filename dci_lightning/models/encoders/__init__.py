@@ -9,8 +9,8 @@ from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
-from dci_lightning.models.batch import EncoderOutput
 from dci_lightning.models.encoders.base import CUSTOM_KIND, Encoder, EncoderConfig, TextEncoder, VisionEncoder
+from dci_lightning.models.encoders.output import EncoderOutput
 from dci_lightning.models.encoders.pair import PAIR_KIND, VisionPair
 from dci_lightning.settings import EncoderSettings
 from dci_lightning.utils.errors import require
@@ -118,6 +118,12 @@ def _rebuild_encoder(modality: str, base_class: type, config: EncoderConfig, ins
             f"{keyword} has {key}={actual!r:.80}, but the checkpoint was trained with {key}={expected!r:.80}.",
         )
     return instance
+
+
+def list_encoder_modules(settings: EncoderSettings) -> list[str]:
+    names = (("vision", settings.vision), ("vision", settings.second_vision), ("text", settings.text))
+    classes = ((ENCODER_CLASSES[modality], name.partition(":")[0]) for modality, name in names if name)
+    return [f"{__name__}.{paths.get(kind, paths['transformers']).partition(':')[0]}" for paths, kind in classes]
 
 
 def _import_class(modality: str, kind: str) -> Any:

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from dci_lightning.models.batch import EncoderOutput
 from dci_lightning.models.encoders.fingerprint import hash_implementation, hash_tensors
 from dci_lightning.models.encoders.layer_split import LayerSplit
+from dci_lightning.models.encoders.output import EncoderOutput
 from dci_lightning.utils.errors import UserError, require
 from dci_lightning.utils.files import compute_hash
 

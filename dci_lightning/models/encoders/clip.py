@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from dci_lightning.models.batch import EncoderOutput
 from dci_lightning.models.encoders.base import (
     BuiltinTextEncoder,
     BuiltinVisionEncoder,
     EncoderConfig,
 )
+from dci_lightning.models.encoders.output import EncoderOutput
 from dci_lightning.models.encoders.resnet import encode_resnet
 from dci_lightning.models.encoders.timm_vision import validate_architecture
 from dci_lightning.models.encoders.tokenization import deserialize_tokenizer, load_tokenizer, serialize_tokenizer

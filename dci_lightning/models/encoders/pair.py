@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dci_lightning.models.batch import EncoderOutput
 from dci_lightning.models.encoders.base import (
     BuiltinVisionEncoder,
     VisionEncoder,
     convert_to_feature_map,
     pool_feature_map,
 )
+from dci_lightning.models.encoders.output import EncoderOutput
 
 PAIR_KIND = "pair"
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dci_lightning.models.batch import EncoderOutput
 from dci_lightning.models.encoders.base import BuiltinTextEncoder, EncoderConfig
+from dci_lightning.models.encoders.output import EncoderOutput
 from dci_lightning.models.encoders.packing import run_packed
 from dci_lightning.models.encoders.tokenization import (
     deserialize_tokenizer,

@@ -4,7 +4,7 @@ import torch
 
 from dci_lightning.audit.baselines import compute_reference_baselines
 from dci_lightning.datamodules import Phantom
-from dci_lightning.models.dci import DCI
+from dci_lightning.models.fusion.model import DCI
 from dci_lightning.settings import EncoderSettings, LossSettings, NetworkSettings, OptimizerSettings, Settings
 
 

@@ -26,16 +26,16 @@ def module(monkeypatch):
     return module
 
 
-@pytest.mark.parametrize("is_careful", [False, True])
-def test_a_reference_loop_gives_our_logits_and_trains_both_encoders(module, is_careful):
+@pytest.mark.parametrize("is_optimized", [False, True])
+def test_a_reference_loop_gives_our_logits_and_trains_both_encoders(module, is_optimized):
     model, records = module.model, module.data.get_records("train")
-    inputs = next(reference_loops._load_batches(module, records, is_careful)).inputs
-    assert inputs.question_mask[:, -1].any() == is_careful
+    inputs = next(reference_loops._load_batches(module, records, is_optimized)).inputs
+    assert inputs.question_mask[:, -1].any() == is_optimized
     features = reference_loops._encode_inputs(model.eval(), inputs, torch.contiguous_format)
     assert_close(model.network(*features, inputs).logits, model(inputs).logits, atol=1e-4, rtol=1e-4)
 
     weights = [model.vision.visual.conv1.weight, model.text.text_projection]
     initial_weights = [weight.clone() for weight in weights]
     # More steps than an epoch has.
-    assert len(list(islice(reference_loops.run_training_steps(module.train(), records, is_careful), 4))) == 4
+    assert len(list(islice(reference_loops.run_training_steps(module.train(), records, is_optimized), 4))) == 4
     assert not any(map(torch.equal, weights, initial_weights))

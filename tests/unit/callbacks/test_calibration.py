@@ -2,16 +2,15 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from dci_lightning.callbacks.calibration import MAX_SCORE_COUNT, StrengthSearch, TemperatureScaling, subsample_batches
-from dci_lightning.callbacks.evaluator import BufferedBatch
+from dci_lightning.callbacks.calibration import MAX_SCORE_COUNT, BufferedBatch, TemperatureScaling, subsample_batches
 from dci_lightning.data.answers import AnswerVocabulary
-from dci_lightning.models.decoders import AnswerClassifier
-from dci_lightning.models.lexicon import Lexicon
+from dci_lightning.models.base.candidates import ClassifierCandidates
+from dci_lightning.models.causal.strength_search import StrengthSearch
 
 
 @pytest.mark.parametrize(("answer_count", "expected_count"), [(3000, 40), (50_000, 4), (MAX_SCORE_COUNT, 1)])
 def test_only_a_large_validation_split_is_subsampled(answer_count, expected_count):
-    batches = [BufferedBatch(None, range(256), None)] * 40
+    batches = [BufferedBatch(None, range(256))] * 40
     assert len(subsample_batches(batches, answer_count)) == expected_count
 
 
@@ -36,7 +35,7 @@ def test_strength_search_respects_accuracy_tolerance(majority_count, minority_co
     """The context's prior favors answer a, whose logit is higher by 1. The question's prior is uniform."""
     answers, search = [["a"]] * majority_count + [["b"]] * minority_count, StrengthSearch(2, fixed_strength)
     logits, priors, count = torch.tensor([1.0, 0]), torch.tensor([[0.5, 0.5], [0.9, 0.1]]), len(answers)
-    candidates = AnswerClassifier(1, Lexicon(AnswerVocabulary("ab")), 0).get_candidates(["?"] * count, [()] * count)
+    candidates = ClassifierCandidates(AnswerVocabulary("ab"), [()] * count)
     search.update(
         logits.expand(count, -1), priors.log().expand(count, -1, -1), candidates, candidates.find_columns(answers)
     )

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from dci_lightning.callbacks import cuda_graphs
 from dci_lightning.callbacks.cuda_graphs import GraphedForward
-from dci_lightning.models.batch import EncoderOutput
+from dci_lightning.models.fusion.batch import EncoderOutput
 
 
 class NestedModule(torch.nn.Linear):

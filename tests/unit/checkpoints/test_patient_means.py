@@ -1,7 +1,7 @@
 import torch
 from torch.nn import functional as F
 
-from dci_lightning.checkpoints.patient_means import PatientFeatures, recompute_centroids, replace_rare_entries
+from dci_lightning.models.base.patient_means import PatientFeatures, recompute_centroids, replace_rare_entries
 
 
 def test_entry_of_one_patients_many_images_is_replaced():

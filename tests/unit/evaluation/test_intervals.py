@@ -8,8 +8,8 @@ from interval_simulation import simulate_coverage
 from scipy.stats import binomtest
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from dci_lightning.evaluation.bootstrap import compute_paired_difference
 from dci_lightning.evaluation.clusters import get_cluster_names
+from dci_lightning.evaluation.differences import compute_paired_difference
 from dci_lightning.evaluation.scoring import compute_group_differences, score_predictions
 from dci_lightning.evaluation.statistics import estimate_auprc, estimate_auroc
 

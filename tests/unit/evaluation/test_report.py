@@ -2,7 +2,7 @@ import pytest
 from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 
-from dci_lightning.evaluation.bootstrap import Difference
+from dci_lightning.evaluation.differences import Difference
 from dci_lightning.evaluation.report import Report, Section, Table, format_difference
 
 

@@ -15,7 +15,7 @@ from dci_lightning.models.causal.clustering import cluster_features, find_neares
 from dci_lightning.models.causal.concepts import find_frequent_concepts
 from dci_lightning.models.causal.dictionaries import Dictionary
 from dci_lightning.models.causal.regions import compute_region_weights
-from dci_lightning.models.fusion import compute_attention
+from dci_lightning.models.fusion.attention import compute_attention
 from dci_lightning.utils.errors import UserError
 
 

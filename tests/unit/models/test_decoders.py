@@ -8,29 +8,30 @@ from torch.nn import functional as F
 
 from dci_lightning.data.answers import AnswerVocabulary
 from dci_lightning.data.records import Record
-from dci_lightning.models.decoders import AnswerClassifier, TextDecoder
-from dci_lightning.models.lexicon import Lexicon
-from dci_lightning.models.options import OptionFinder
+from dci_lightning.models.fusion.decoders import TextDecoder
+from dci_lightning.models.fusion.lexicon import Lexicon
+from dci_lightning.models.fusion.options import OptionFinder
 from dci_lightning.settings import NetworkSettings
 
 ANSWERS = ["yes", "no", "CT", "T2 weighted", "white matter", "gray matter", "liver", "spleen", "kidney", "肝脏"]
 
 
 def get_candidates(answers, choices):
-    classifier = AnswerClassifier(1, Lexicon(AnswerVocabulary(answers)), dropout=0)
-    return classifier.get_candidates(["Which?"] * len(choices), choices)
+    return Lexicon(AnswerVocabulary(answers)).get_candidates(["Which?"] * len(choices), choices)
 
 
 def create_text_decoder(rows):
     records = [Record("", Path(), question, answer, "", choices=tuple(choices)) for question, answer, choices in rows]
     lexicon = Lexicon.from_training(NetworkSettings(decoder="text"), records)
-    return TextDecoder(8, lexicon, dropout=0), records
+    decoder = TextDecoder(8, lexicon, dropout=0)
+    decoder.lexicon = lexicon
+    return decoder, records
 
 
 def compute_scores(decoder, purified, questions, choices):
     """For each question, the score of each candidate's text."""
     logits, _ = decoder.decode(purified, decoder.lexicon.collate(questions, choices).candidates)
-    candidates = decoder.get_candidates(questions, choices)
+    candidates = decoder.lexicon.get_candidates(questions, choices)
     return [
         {text: score for column, score in enumerate(scores) if (text := candidates.get_text(row, column))}
         for row, scores in enumerate(candidates.select(logits).tolist())

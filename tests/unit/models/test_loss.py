@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dci_lightning.callbacks.cuda_graphs import pad_batch
-from dci_lightning.callbacks.dictionaries import initialize_dictionaries
 from dci_lightning.datamodules import Phantom
 from dci_lightning.models.causal.intervention import adjust_logits
+from dci_lightning.models.fusion.dictionaries import initialize_dictionaries
+from dci_lightning.models.fusion.padding import pad_batch
 from dci_lightning.module import DCIModule
 from dci_lightning.settings import EncoderSettings, LossSettings, NetworkSettings, OptimizerSettings
 
@@ -39,7 +39,7 @@ def build_module(**network):
 
 def compute_loss(module, collate):
     batch = collate(range(24))
-    return module.objective(module.model(batch.inputs), batch.targets)
+    return module.objective(module.model(batch.inputs), batch)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 from helpers import SMALL
 
 from dci_lightning.cli.commands import COMMANDS, EXPERIMENT
-from dci_lightning.training.experiment import Experiment
+from dci_lightning.training.experiment import DCICLI
 from dci_lightning.training.options import require_known_options
 from dci_lightning.utils.errors import UserError
 
@@ -13,7 +13,7 @@ from dci_lightning.utils.errors import UserError
 @pytest.mark.slow
 @pytest.mark.parametrize("command", [name for name in COMMANDS if COMMANDS[name].experiment_parameter == EXPERIMENT])
 def test_every_option_of_the_parser_is_known(command):
-    options = [option for action in Experiment(command, SMALL).parser._actions for option in action.option_strings]
+    options = [option for action in DCICLI(command, SMALL).parser._actions for option in action.option_strings]
     assert len(options) > 100
     require_known_options(command, [*options, "--model.network.dep=1", "--data.images", "--seed=-1"])
 

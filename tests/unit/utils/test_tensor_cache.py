@@ -14,9 +14,9 @@ from helpers import TINY, run_cli
 from torch.testing import assert_close
 
 from dci_lightning.datamodules import Table
-from dci_lightning.models.collator import BatchCollator
-from dci_lightning.models.dci import DCI
-from dci_lightning.models.features import read_pixels
+from dci_lightning.models.fusion.collator import BatchCollator
+from dci_lightning.models.fusion.features import read_pixels
+from dci_lightning.models.fusion.model import DCI
 from dci_lightning.settings import EncoderSettings, Settings
 from dci_lightning.utils.errors import UserError
 from dci_lightning.utils.tensor_cache import TensorCache

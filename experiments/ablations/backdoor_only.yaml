@@ -1,0 +1,6 @@
+# The paper's BDA only
+model:
+  network:
+    instrument: false
+    estimator: none
+    intervention: false

@@ -1,0 +1,6 @@
+# Baseline with erasure
+model:
+  network:
+    backdoor: false
+    instrument: false
+    erasure: true

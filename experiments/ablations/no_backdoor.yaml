@@ -1,0 +1,6 @@
+# DCI without the dictionaries
+model:
+  network:
+    backdoor: false
+    estimator: stratified
+    intervention: always

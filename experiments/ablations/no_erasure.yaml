@@ -1,0 +1,4 @@
+# DCI without erasure
+model:
+  network:
+    erasure: false

@@ -1,0 +1,7 @@
+# Baseline with the stratified offsets
+model:
+  network:
+    backdoor: false
+    instrument: false
+    estimator: stratified
+    erasure: false
