@@ -5,37 +5,30 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
-
-import torch
-from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from dci_lightning.data.answers import is_yes_or_no
-from dci_lightning.data.records import QUESTION_CONFOUNDER, Record, Splits, merge_validation
+from dci_lightning.data.records import QUESTION_CONFOUNDER, SPLITS, Record, Splits, merge_validation
 from dci_lightning.data.source import Collator
 from dci_lightning.datamodules.checks import check_records
 from dci_lightning.datamodules.confounders import assign_confounders, check_stratum_count
+from dci_lightning.datamodules.deferral import get_base_class
 from dci_lightning.datamodules.folds import assign_group_folds, assign_value_folds
-from dci_lightning.datamodules.loading import LazyDataLoader, RecordDataset, VQACollator
 from dci_lightning.datamodules.ranges import divide_numeric_columns
 from dci_lightning.datamodules.readers.schema import normalize_column_name
-from dci_lightning.datamodules.samplers import (
-    MAX_EVALUATION_QUESTIONS,
-    EvaluationSampler,
-    ImageGroupedSampler,
-    RankBatchSampler,
-    choose_batch_size,
-)
 from dci_lightning.datamodules.sites import SITE_COLUMN, simulate_sites
 from dci_lightning.datamodules.splits import get_patient_groups, reverse_priors, split_by_group
 from dci_lightning.datamodules.summary import describe_overlaps, summarize_splits
 from dci_lightning.imaging.signatures import Signature
 from dci_lightning.utils.errors import escape_control_characters, require, summarize_items
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningDataModule
+    from torch.utils.data import DataLoader
+else:
+    LightningDataModule = get_base_class()
 
-SPLITS = ("train", "val", "test")
+log = logging.getLogger(__name__)
 
 
 class VQADataModule(LightningDataModule):
@@ -309,50 +302,48 @@ class VQADataModule(LightningDataModule):
 
     @property
     def training_batch_size(self) -> int:
+        from dci_lightning.datamodules.samplers import choose_batch_size
+
         return self.batch_size or choose_batch_size(len(self.get_records("train")))
 
-    def train_dataloader(self) -> DataLoader[Any]:
+    def train_dataloader(self) -> "DataLoader[Any]":
         require(
             self.trainer is None or not self.trainer.overfit_batches,  # type: ignore[attr-defined]
             "overfit_batches would replace the DataModule's batch sampler. Use limit_train_batches.",
         )
-        seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if self._shuffle_seed is None else self._shuffle_seed
-        records, batch_size = self.get_records("train"), self.training_batch_size
-        sampler = ImageGroupedSampler(
-            records, batch_size, self.questions_per_image, seed, self._count_completed_batches
-        )
-        return self._create_dataloader("train", sampler)
+        return self._create_dataloader("train")
 
-    def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
+    def val_dataloader(self) -> "DataLoader[Any] | list[DataLoader[Any]]":
         return [] if self.train_on_validation else self._create_dataloader("val")
 
-    def test_dataloader(self) -> DataLoader[Any]:
+    def test_dataloader(self) -> "DataLoader[Any]":
         return self._create_dataloader("test")
 
-    def predict_dataloader(self) -> DataLoader[Any]:
+    def predict_dataloader(self) -> "DataLoader[Any]":
         return self._create_dataloader("predict")
 
     def _count_completed_batches(self) -> int:
         """Nonzero only when a run resumes in the middle of an epoch."""
-        if self.trainer is None or not self.trainer.training:
-            return 0
-        return self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        from dci_lightning.utils.lightning_internals import count_started_batches
 
-    def _create_dataloader(self, split: str, sampler: RankBatchSampler | None = None) -> DataLoader[Any]:
+        return count_started_batches(self.trainer) if self.trainer and self.trainer.training else 0
+
+    def _create_dataloader(self, split: str) -> "DataLoader[Any]":
+        # Imported late, as reading the splits needs no torch.
+        from dci_lightning.datamodules import loading, samplers
+
         records = self.get_records(split)
-        if sampler is None:
+        sampler: samplers.RankBatchSampler
+        if split == "train":
+            seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if self._shuffle_seed is None else self._shuffle_seed
+            sampler = samplers.ImageGroupedSampler(
+                records, self.training_batch_size, self.questions_per_image, seed, self._count_completed_batches
+            )
+        else:
             order = range(len(records)) if split == "predict" and self.predict_in_order else None
             # A VQABatch holds one image for each question, so it is no larger than a training batch.
-            batch_size = MAX_EVALUATION_QUESTIONS if self._get_collator else self.batch_size or 32
-            sampler = EvaluationSampler(records, order, batch_size)
-        return LazyDataLoader(
-            RecordDataset(records),
-            batch_size=None,
-            sampler=sampler,
-            collate_fn=self._get_collator(split) if self._get_collator else VQACollator(self.image_size),
-            num_workers=self.num_workers,
-            persistent_workers=self.num_workers > 0,
-            pin_memory=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
-            # The default is dropout's generator, which a resumed run would advance at other steps.
-            generator=torch.Generator(),
-        )
+            batch_size = samplers.MAX_EVALUATION_QUESTIONS if self._get_collator else self.batch_size or 32
+            sampler = samplers.EvaluationSampler(records, order, batch_size)
+        collator = self._get_collator(split) if self._get_collator else loading.VQACollator(self.image_size)
+        pin_memory = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        return loading.create_dataloader(records, sampler, collator, self.num_workers, pin_memory)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from dci_lightning.data.records import Record, find_question_problem
+from dci_lightning.imaging.identities import load_identities
 from dci_lightning.imaging.loading import open_image_file
-from dci_lightning.imaging.thumbnails import load_thumbnails
 from dci_lightning.utils.errors import UserError, raise_if_problems, summarize_items
 
 # A run of Windows-1252's non-ASCII characters. No Western word has one, but text in any other legacy encoding does.
@@ -33,9 +33,7 @@ def check_records(records: Sequence[Record], source: object, problems: Iterable[
             return ""
 
     file_hashes = {path: compute_file_hash(path) for path in dict.fromkeys(record.image for record in records)}
-    thumbnails, decoding_errors = load_thumbnails({key: path for path, key in file_hashes.items() if key})
-    sizes = {key: tuple(entry["size"].tolist()) for key, entry in thumbnails.items()}
-    pixel_hashes = {key: entry["pixel_hash"].numpy().tobytes().hex() for key, entry in thumbnails.items()}
+    identities, decoding_errors = load_identities({key: path for path, key in file_hashes.items() if key})
     origins_by_problem: dict[str, list[str]] = {}
     for record in records:
         record.image_hash = file_hashes[record.image]
@@ -44,11 +42,9 @@ def check_records(records: Sequence[Record], source: object, problems: Iterable[
         if problem := file_errors.get(record.image) or decoding_errors.get(record.image_hash):
             origins_by_problem.setdefault(problem, []).append(record.origin)
         else:
-            record.image_size, record.pixel_hash = sizes[record.image_hash], pixel_hashes[record.image_hash]
-            if any(
-                not name and (box[2] > record.image_size[0] or box[3] > record.image_size[1])
-                for name, box in record.boxes
-            ):
+            width, height, record.pixel_hash = identities[record.image_hash]
+            record.image_size = (width, height)
+            if any(not name and (box[2] > width or box[3] > height) for name, box in record.boxes):
                 origins_by_problem.setdefault("a box extends beyond the image", []).append(record.origin)
     record_problems = [f"{summarize_items(origins)}: {problem}" for problem, origins in origins_by_problem.items()]
     raise_if_problems([*problems, *record_problems], source)

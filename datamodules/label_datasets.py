@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
-from dci_lightning.data.records import Record
-from dci_lightning.datamodules.base import SPLITS, VQADataModule
+from dci_lightning.data.records import SPLITS, Record
+from dci_lightning.datamodules.base import VQADataModule
 from dci_lightning.datamodules.readers.rows import read_rows
 from dci_lightning.datamodules.readers.schema import Row, RowError, Schema, normalize_column_name, read_text
 from dci_lightning.datamodules.readers.wordings import ANY_FINDING

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from dci_lightning.data.batch import VQABatch
 from dci_lightning.data.records import Record
-from dci_lightning.data.source import TrainingBatch
+from dci_lightning.data.source import Collator, TrainingBatch
 from dci_lightning.imaging.loading import read_image, resize_to_square
 
 
@@ -30,6 +30,22 @@ class LazyDataLoader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         yield from super().__iter__()
+
+
+def create_dataloader(
+    records: Sequence[Record], sampler: Sampler[Any], collator: Collator, worker_count: int, pin_memory: bool
+) -> DataLoader[Any]:
+    return LazyDataLoader(
+        RecordDataset(records),
+        batch_size=None,
+        sampler=sampler,
+        collate_fn=collator,
+        num_workers=worker_count,
+        persistent_workers=worker_count > 0,
+        pin_memory=pin_memory,
+        # The default is dropout's generator, which a resumed run would advance at other steps.
+        generator=torch.Generator(),
+    )
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from dci_lightning.cli.data_options import load_data
-from dci_lightning.data.records import Record
-from dci_lightning.datamodules.base import SPLITS
+from dci_lightning.data.records import SPLITS, Record
 from dci_lightning.evaluation.predictions import describe_record
 from dci_lightning.evaluation.result_files import format_jsonl
 from dci_lightning.utils.errors import require

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+SPLITS = ("train", "val", "test")
 MAX_QUESTION_CHARACTERS = 2000
 # The name, in `Record.confounders`, of the question's own answer prior. Its value is empty.
 QUESTION_CONFOUNDER = "question"

@@ -2,15 +2,18 @@
 
 import argparse
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
+
+from jsonargparse import ArgumentParser
 
 from dci_lightning import experiments
-from dci_lightning.checkpoints.serialization import Checkpoint, get_run_directory
 from dci_lightning.training.run_directory import CONFIG_NAME, read_config
 from dci_lightning.training.trusted_classes import require_trusted_classes
-from dci_lightning.utils.errors import UserError
+from dci_lightning.utils.errors import UserError, get_first_line, require
 
 EXPERIMENTS_DIRECTORY = Path(experiments.__file__).resolve().parent
 TABLE_SETTINGS = ("table", "train_table", "val_table", "test_table")
@@ -21,6 +24,27 @@ class ResolvedArguments(NamedTuple):
 
     args: list[str]
     name: str
+
+
+class ConciseParser(ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """Omit the pages of usage that would hide the message."""
+        raise UserError(f"{message.strip()}\nSee `{self.prog} --help` for the settings.")
+
+
+@contextmanager
+def convert_configuration_errors(*error_types: type[Exception]) -> Iterator[None]:
+    """The parser wraps a constructor's exception in pages about types."""
+    caught_types: tuple[type[Exception], ...] = (ImportError, ValueError, *error_types)
+    try:
+        yield
+    except caught_types as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, UserError | ImportError):
+            cause = cause.__cause__ or cause.__context__
+        if isinstance(cause, ImportError):
+            raise UserError(f"The settings require a package that is not installed: {cause}") from None
+        raise cause or UserError(get_first_line(error)) from None
 
 
 def locate_config(name: str | Path) -> Path:
@@ -55,6 +79,9 @@ def resolve_arguments(command: str, args: list[str]) -> ResolvedArguments:
         options.insert(0, "--config=" + json.dumps({"data": {"init_args": {"train_on_validation": True}}}))
 
     checkpoint_path = hints.ckpt_path or hints.refit_from
+    if checkpoint_path or hints.init_from:
+        # Imported late, as it imports the models.
+        from dci_lightning.checkpoints.serialization import Checkpoint, get_run_directory
     directory = checkpoint_path and get_run_directory(Path(checkpoint_path).expanduser())
     if not paths and directory and (directory / CONFIG_NAME).is_file() and (command == "fit" or not hints.table):
         config = read_config(directory)
@@ -69,6 +96,10 @@ def resolve_arguments(command: str, args: list[str]) -> ResolvedArguments:
     if not paths and checkpoint_path and not any(option.startswith(("--data", "--help", "-h")) for option in options):
         path = Checkpoint.open(checkpoint_path).path
         raise UserError(f"{path} has no {CONFIG_NAME} beside it. Name the data with --config or --data.table.")
+    require(
+        paths or any(arg.startswith(("--data", "--print_config", "--help", "-h")) for arg in options),
+        f"Name an experiment, as in `lightning {command} --config experiments/phantom.yaml`.",
+    )
     configs = [str(path) for path in paths]
     if hints.init_from and command == "fit":
         settings = Checkpoint.open(hints.init_from).settings.with_previous_schedules(None).without_classes()

@@ -4,11 +4,10 @@ import math
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import yaml
@@ -22,15 +21,16 @@ from lightning.pytorch.loggers import Logger
 from dci_lightning.callbacks import ExitOnSigterm
 from dci_lightning.callbacks.checkpoints import AtomicCheckpointIO
 from dci_lightning.datamodules import Combined, VQADataModule
+from dci_lightning.datamodules.deferral import attach_lightning
 from dci_lightning.datamodules.samplers import choose_batch_size
 from dci_lightning.module import DCIModule
 from dci_lightning.settings import Settings
 from dci_lightning.training import hardware
-from dci_lightning.training.configs import resolve_arguments
+from dci_lightning.training.configs import ConciseParser, convert_configuration_errors, resolve_arguments
 from dci_lightning.training.options import COMMAND_OPTIONS, MAX_EPOCHS, MIN_EPOCHS, get_options
 from dci_lightning.training.run_directory import CONFIG_NAME, write_config
 from dci_lightning.training.slurm import RequeueOnSignal
-from dci_lightning.utils.errors import UserError, get_first_line, require
+from dci_lightning.utils.errors import require
 from dci_lightning.utils.plugins import import_classes
 from dci_lightning.utils.signatures import get_constructor_parameters
 
@@ -48,30 +48,12 @@ CHECKPOINT_SETTINGS = ("init_from", "refit_from")
 REPORTING_DATA_SETTINGS = ("group_columns", "allow_overlap", "image_size", "num_workers")
 
 
-class Parser(LightningArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """Omit the pages of usage that would hide the message."""
-        raise UserError(f"{message.strip()}\nSee `{self.prog} --help` for the settings.")
-
+class Parser(ConciseParser, LightningArgumentParser):
     def add_class_arguments(self, class_type: type, *args: Any, **kwargs: Any) -> list[str]:
         if class_type is DCIModule:
             # Instances can be given only from Python.
             kwargs["skip"] = {"vision_encoder", "text_encoder"}
         return super().add_class_arguments(class_type, *args, **kwargs)
-
-
-@contextmanager
-def convert_configuration_errors() -> Iterator[None]:
-    """The parser wraps a constructor's exception in pages about types."""
-    try:
-        yield
-    except (MisconfigurationException, ImportError, ValueError) as error:
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, UserError | ImportError):
-            cause = cause.__cause__ or cause.__context__
-        if isinstance(cause, ImportError):
-            raise UserError(f"The settings require a package that is not installed: {cause}") from None
-        raise cause or UserError(get_first_line(error)) from None
 
 
 def _to_list(value: Any) -> list[Any]:
@@ -101,15 +83,12 @@ class DCICLI(LightningCLI):
 
     def __init__(self, command: str, args: list[str]) -> None:
         args, name = resolve_arguments(command, args)
-        require(
-            name or any(arg.startswith(("--data", "--print_config", "--help", "-h")) for arg in args),
-            f"Name an experiment, as in `lightning {command} --config experiments/phantom.yaml`.",
-        )
+        attach_lightning()
         self.command, self.name = command, name or "run"
         paths = (arg.removeprefix("--config=") for arg in args if arg.startswith("--config="))
         self.config_directories = [Path(path).parent for path in paths if not path.startswith("{")]
         warnings.filterwarnings("ignore", message="LightningCLI's args parameter")
-        with convert_configuration_errors():
+        with convert_configuration_errors(MisconfigurationException):
             super().__init__(
                 DCIModule,
                 VQADataModule,
@@ -157,7 +136,7 @@ class DCICLI(LightningCLI):
             has_progress_bar = any(isinstance(callback, ProgressBar) for callback in configured)
             overrides["enable_progress_bar"] = has_progress_bar or (is_training and sys.stdout.isatty())
         callbacks = [ExitOnSigterm(), RequeueOnSignal(), *configured, *callbacks]
-        with convert_configuration_errors():
+        with convert_configuration_errors(MisconfigurationException):
             self.trainer = self.instantiate_trainer(
                 **overrides,
                 default_root_dir=directory,

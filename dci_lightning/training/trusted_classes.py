@@ -13,24 +13,21 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
-from lightning.pytorch import Trainer
-
-from dci_lightning.datamodules import VQADataModule
 from dci_lightning.settings import Settings
 from dci_lightning.training.options import RUN_SETTINGS
 from dci_lightning.utils.errors import UserError
 from dci_lightning.utils.signatures import get_constructor_parameters
 
+DATA_PACKAGE = "dci_lightning.datamodules"
 TRUSTED_PACKAGES = (
     "dci_lightning.callbacks",
-    "dci_lightning.datamodules",
+    DATA_PACKAGE,
     *(f"lightning.pytorch.{name}" for name in ("callbacks", "loggers", "profilers", "strategies")),
     *(f"lightning.pytorch.{name}" for name in ("accelerators", "plugins", "plugins.environments")),
 )
 SECTION_TYPES = {
-    "trainer": Trainer,
     "model": Settings,
-    "data": VQADataModule,
+    "data": object,
     "seed_everything": int,
     **{name: option.type for name, option in RUN_SETTINGS.items()},
 }
@@ -40,9 +37,11 @@ PLAIN_TYPES = (bool, int, float, str, NoneType, Path, timedelta)
 
 
 def require_trusted_classes(config: dict[str, Any], path: Path) -> None:
+    # Lightning is imported only for a configuration that has more than data.
+    types = SECTION_TYPES | ({"trainer": import_module("lightning.pytorch").Trainer} if "trainer" in config else {})
     model = config.get("model")
     name = model.get("class_path") if isinstance(model, dict) else None
-    name = name or _find_untrusted_argument(config, SECTION_TYPES)
+    name = name or _find_untrusted_argument(config, types)
     if name := name or ", ".join(Settings.from_dict(model).class_names if model else []):
         raise UserError(
             f"In {path}, {name} is not one of dci-lightning's or Lightning's own classes or settings, and loading it "
@@ -51,10 +50,10 @@ def require_trusted_classes(config: dict[str, Any], path: Path) -> None:
 
 
 @cache
-def _get_trusted_classes() -> dict[str, type]:
+def _get_trusted_classes(packages: tuple[str, ...]) -> dict[str, type]:
     """By exported name and by defining module, as a saved configuration may use either."""
     classes: dict[str, type] = {}
-    for package in map(import_module, TRUSTED_PACKAGES):
+    for package in map(import_module, packages):
         for name, cls in inspect.getmembers(package, inspect.isclass):
             if cls.__module__.startswith(("dci_lightning.", "lightning.")):
                 classes |= {f"{package.__name__}.{name}": cls, f"{cls.__module__}.{cls.__name__}": cls}
@@ -92,9 +91,11 @@ def _find_untrusted_value(value: object, annotation: Any) -> str | None:
         return next(filter(None, (_find_untrusted_value(item, annotation) for item in value)), None)
     if not isinstance(value, dict):
         return repr(value)
-    if annotation is Trainer or dataclasses.is_dataclass(annotation):
-        return _find_untrusted_argument(value, _get_argument_types(annotation))  # type: ignore[arg-type]
-    cls = _get_trusted_classes().get(str(value.get("class_path")))
+    if getattr(annotation, "__name__", "") == "Trainer" or dataclasses.is_dataclass(annotation):
+        return _find_untrusted_argument(value, _get_argument_types(annotation))
+    class_path = str(value.get("class_path"))
+    packages = (DATA_PACKAGE,) if class_path.startswith(DATA_PACKAGE) else TRUSTED_PACKAGES
+    cls = _get_trusted_classes(packages).get(class_path)
     if cls is None or value.keys() - {"class_path", "init_args"}:
         return repr(value.get("class_path", value))
     return _find_untrusted_argument(value.get("init_args", {}), _get_argument_types(cls))

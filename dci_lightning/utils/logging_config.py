@@ -4,7 +4,7 @@ import logging
 import sys
 import warnings
 
-import transformers
+from huggingface_hub.utils import disable_progress_bars
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 NOT_APPLICABLE = (
@@ -28,6 +28,9 @@ def configure_logging() -> None:
     logger.propagate = False
     for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    transformers.logging.disable_progress_bar()
+    # transformers copies this setting when it is imported, which takes seconds.
+    disable_progress_bars()
+    if transformers := sys.modules.get("transformers"):
+        transformers.logging.disable_progress_bar()
     for message in NOT_APPLICABLE:
         warnings.filterwarnings("ignore", message=message)

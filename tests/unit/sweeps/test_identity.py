@@ -57,13 +57,13 @@ def test_changed_choices_and_accepted_answers_rerun():
 
 
 def test_changed_decoded_pixels_rerun(monkeypatch):
-    before, load_thumbnails = plan_table(rows := create_site_rows()), checks.load_thumbnails
+    before, load_identities = plan_table(rows := create_site_rows()), checks.load_identities
 
     def load_other_pixels(paths):
-        entries, errors = load_thumbnails(paths)
-        return {key: entry | {"pixel_hash": entry["pixel_hash"].flip(0)} for key, entry in entries.items()}, errors
+        entries, errors = load_identities(paths)
+        return {key: (*size, pixel_hash[::-1]) for key, (*size, pixel_hash) in entries.items()}, errors
 
-    monkeypatch.setattr(checks, "load_thumbnails", load_other_pixels)
+    monkeypatch.setattr(checks, "load_identities", load_other_pixels)
     assert plan_table(rows) != before
 
 
