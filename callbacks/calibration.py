@@ -1,14 +1,20 @@
 """Parameters that are fitted on validation data."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
+from dci_lightning.callbacks.task import gather_from_ranks
+from dci_lightning.data.answers import is_yes_or_no
 from dci_lightning.data.records import Record
+from dci_lightning.debiasing.blend import fit_blend
 from dci_lightning.models.base import ModelOutput, VQAModel
+from dci_lightning.models.base.precision import use_float32
 
 TEMPERATURES = torch.logspace(-1, 3, 33, base=2)
 # Questions times answers. Each score is read about fifty times, so a larger validation split is subsampled.
@@ -44,18 +50,44 @@ class TemperatureScaling(Metric):
 
 
 class Calibration:
-    """Fits a model's own calibration, and then its temperature."""
+    """Fits a model's own calibration, its yes/no readout and its temperature, each of which depends on those before."""
 
-    @staticmethod
-    def fit_model(model: VQAModel, batches: list[BufferedBatch]) -> dict[str, float]:
-        """Return values to log."""
+    def __init__(self, training: Sequence[Record]) -> None:
+        self.wordings = {record.question: record for record in training if is_yes_or_no(record.answer)}
+        self.has_findings = any(record.finding for record in self.wordings.values())
+
+    def fit_model(
+        self, trainer: Trainer, model: VQAModel, batches: list[BufferedBatch], weights: Mapping[str, float]
+    ) -> dict[str, float]:
+        """`weights` are the records' inverse propensities. Return values to log."""
         batches = subsample_batches(batches, len(model.answers))
         values, scaling = model.calibrate(batches), TemperatureScaling().to(model.device)
+        if model.readout.has_probe or self.has_findings:
+            values |= self._fit_readout(trainer, model, batches, weights)
         for output, records in batches:
             candidates, scores = model.score_candidates(output, records)
             scaling.update(scores, candidates.find_columns([r.accepted_answers for r in records]).to(model.device))
         model.temperature.copy_(scaling.compute())
         return values
+
+    def _fit_readout(
+        self, trainer: Trainer, model: VQAModel, batches: list[BufferedBatch], weights: Mapping[str, float]
+    ) -> dict[str, float]:
+        rows = {}
+        with use_float32(model.device):
+            for output, records in batches:
+                candidates = model.get_candidates(records)
+                margins = candidates.compute_margins(candidates.select(model.decode(output)))
+                pairs = model.readout.stack_margins(margins, output.image_scores, [r.question for r in records])
+                for record, pair in zip(records, pairs.tolist(), strict=True):
+                    if is_yes_or_no(record.answer) and math.isfinite(sum(pair)):
+                        rows[record.id] = record, pair
+            if not (rows := {key: row for part in gather_from_ranks(trainer, rows) for key, row in part.items()}):
+                return {}
+            scored, values = zip(*(rows[key] for key in sorted(rows)), strict=True)
+            fit_blend(model.readout, torch.tensor(values), scored, weights, self.wordings)
+        names = ("readout/network", "readout/probe") if model.readout.has_probe else ()
+        return dict(zip(names, model.readout.blend.tolist(), strict=False))
 
 
 def subsample_batches(batches: list[BufferedBatch], answer_count: int) -> list[BufferedBatch]:

@@ -1,4 +1,4 @@
-"""A run's best.ckpt, selected on validation accuracy, and last.ckpt, from which it resumes."""
+"""A run's best.ckpt, selected on validation data, and last.ckpt, from which it resumes."""
 
 import logging
 import time
@@ -25,6 +25,12 @@ log = logging.getLogger(__name__)
 # A short epoch can take less time than last.ckpt does. After each write, the next waits this many times its duration.
 TRAINING_TO_WRITING_RATIO = 100
 MAX_SECONDS_BETWEEN_WRITES = 300
+# The first that is logged selects best.ckpt.
+SELECTION_METRICS = {
+    "val/selection": "validation score (AUROC for findings)",
+    "val/balanced": "balanced validation accuracy",
+    "val/overall": "validation accuracy",
+}
 
 
 class FrozenWeights(NamedTuple):
@@ -74,6 +80,7 @@ class RunCheckpoint(Checkpoint):
     def __init__(self, directory: Path, settings: dict[str, Any] | None = None) -> None:
         self.directory, self.settings = Path(directory), settings
         self.best_accuracy: float | None = None
+        self.selects_by_auroc = False
         self.is_interrupted = False
         self.frozen_weights: FrozenWeights | None = None
         self.next_write_time = 0.0
@@ -118,12 +125,13 @@ class RunCheckpoint(Checkpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
-        is_balanced = "val/balanced" in trainer.callback_metrics
-        accuracy = trainer.callback_metrics["val/balanced" if is_balanced else "val/overall"]
+        metric = next(name for name in SELECTION_METRICS if name in trainer.callback_metrics)
+        accuracy = trainer.callback_metrics[metric]
         if trainer.progress_bar_callback is None:
-            log.info(
-                f"Epoch {trainer.current_epoch + 1}: {'balanced ' * is_balanced}validation accuracy {accuracy:.1f}"
-            )
+            log.info(f"Epoch {trainer.current_epoch + 1}: {SELECTION_METRICS[metric]} {accuracy:.1f}")
+        if self.selects_by_auroc != (metric == "val/selection"):
+            # A run of format 2 was selected by accuracy, which cannot be compared with it.
+            self.best_accuracy, self.selects_by_auroc = None, metric == "val/selection"
         # The comparison is in the tensor's float32, so that a tie with a restored value stays a tie.
         if not self.is_interrupted and (self.best_accuracy is None or accuracy >= self.best_accuracy):
             self.best_accuracy = float(accuracy)
@@ -155,11 +163,16 @@ class RunCheckpoint(Checkpoint):
         trainer.save_checkpoint(self.directory / name, name == "best.ckpt", self.frozen_weights)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_accuracy": self.best_accuracy, "settings": self.settings}
+        return {
+            "best_accuracy": self.best_accuracy,
+            "selects_by_auroc": self.selects_by_auroc,
+            "settings": self.settings,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # A run that resumes into a new directory has no best.ckpt to improve on.
         self.best_accuracy = state_dict["best_accuracy"] if (self.directory / "best.ckpt").exists() else None
+        self.selects_by_auroc = state_dict["selects_by_auroc"]
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # `max_time` limits each invocation. With the elapsed time restored, a resumed run would stop at once.

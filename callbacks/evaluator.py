@@ -11,7 +11,9 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from dci_lightning.callbacks.calibration import BufferedBatch, Calibration
 from dci_lightning.callbacks.novelty import NoveltyCalibration
 from dci_lightning.callbacks.task import gather_from_ranks, get_model_output, get_task
+from dci_lightning.data.answers import is_yes_or_no
 from dci_lightning.data.records import Record
+from dci_lightning.evaluation.labels import compute_mean_auroc
 from dci_lightning.evaluation.scoring import is_correct, score_predictions
 from dci_lightning.models.base import Answer, Batch, ModelOutput
 
@@ -28,10 +30,11 @@ class Evaluator(Callback):
         self.batches: dict[int, list[BufferedBatch]] = defaultdict(list)
         self.answers: dict[str, Answer] = {}
         self.weights: dict[str, float] = {}
-        self.novelty = NoveltyCalibration()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.novelty = NoveltyCalibration()
+        data = get_task(pl_module).data
+        assert data is not None
+        self.calibration, self.novelty = Calibration(data.get_records("train")), NoveltyCalibration()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (task := get_task(pl_module)).data is not None and "val" not in task.data.splits:
@@ -52,7 +55,9 @@ class Evaluator(Callback):
         output = get_model_output(outputs)
         # Logits take far more memory than a decoder's inputs.
         logits: Any = output.logits if output.decoder_inputs is None else None
-        output = ModelOutput(logits, novelty=output.novelty, decoder_inputs=output.decoder_inputs)
+        output = ModelOutput(
+            logits, novelty=output.novelty, decoder_inputs=output.decoder_inputs, image_scores=output.image_scores
+        )
         self.batches[dataloader_idx].append(BufferedBatch(output, batch.records))
 
     on_test_start = on_validation_start
@@ -61,7 +66,9 @@ class Evaluator(Callback):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking and self.batches:
             task = get_task(pl_module)
-            pl_module.log_dict(Calibration.fit_model(task.model, self.batches[0]), sync_dist=True)
+            pl_module.log_dict(
+                self.calibration.fit_model(trainer, task.model, self.batches[0], self.weights), sync_dist=True
+            )
             self.novelty.fit_detectors(task)
         self._score(trainer, pl_module, "val")
 
@@ -86,10 +93,20 @@ class Evaluator(Callback):
             prefix = f"{split}_{loader_index}" if loader_index else split
             # The value is the same on every rank, and the maximum, unlike the mean, preserves it exactly.
             accuracies = {f"{prefix}/{name}": value for name, value in scores["accuracy"].items()}
-            if prefix == "val" and self.weights:
-                weights = [self.weights.get(record.id, 1.0) for record, _ in predictions]
-                correctness = [is_correct(record, answer.answer) for record, answer in predictions]
-                accuracies["val/balanced"] = 100 * fmean(correctness, weights)
+            if prefix == "val":
+                accuracies |= _compute_selection_scores(predictions, self.weights)
             for name, value in accuracies.items():
                 pl_module.log(name, value, prog_bar=name == "val/overall", sync_dist=True, reduce_fx="max")
         self.batches.clear()
+
+
+def _compute_selection_scores(predictions: list[tuple[Record, Answer]], weights: dict[str, float]) -> dict[str, float]:
+    """`val/selection` scores the yes/no findings by AUROC, which prevalence cannot raise, and the rest by accuracy."""
+    records, row_weights = [r for r, _ in predictions], [weights.get(r.id, 1.0) for r, _ in predictions]
+    correctness = [100.0 * is_correct(record, answer.answer) for record, answer in predictions]
+    scores = {"val/balanced": fmean(correctness, row_weights)} if weights else {}
+    if (auroc := compute_mean_auroc(records, [a.yes_probability for _, a in predictions], row_weights)) is not None:
+        is_ranked = [bool(record.finding) and is_yes_or_no(record.answer) for record in records]
+        values = [auroc if ranked else value for ranked, value in zip(is_ranked, correctness, strict=True)]
+        scores |= {"val/auroc": auroc, "val/selection": fmean(values, row_weights)}
+    return scores

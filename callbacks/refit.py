@@ -34,9 +34,10 @@ class Refit(Callback):
         # Another node may not see the file.
         choices = self._read_choices(get_task(pl_module)) if trainer.is_global_zero else None
         self.epoch_count, calibration, strata = trainer.strategy.broadcast(choices)  # type: ignore[misc]
-        state = pl_module.state_dict()
         for key, value in calibration.items():
-            state[key].copy_(value)
+            # Not `load_state_dict`, after which the model would keep its unfitted feature statistics.
+            owner, _, name = key.rpartition(".")
+            setattr(pl_module.get_submodule(owner), name, value.to(pl_module.device))
         if strata is not None and (data := get_task(pl_module).data) is not None:
             records = data.get_records("train") if strata else []
             find_callbacks(trainer, Stratification)[0].discovered_strata = {r.id: strata[r.image_hash] for r in records}

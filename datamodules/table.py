@@ -9,7 +9,7 @@ from dci_lightning.data.records import Record, Splits
 from dci_lightning.datamodules.base import VQADataModule
 from dci_lightning.datamodules.readers.answers import AnswerLists, find_contradictions
 from dci_lightning.datamodules.readers.columns import ColumnMapping
-from dci_lightning.datamodules.readers.labels import LabelReader, UncertainLabels
+from dci_lightning.datamodules.readers.labels import LabelReader, UncertainLabels, mark_findings
 from dci_lightning.datamodules.readers.objects import read_dataset
 from dci_lightning.datamodules.readers.path_patients import compile_patient_pattern
 from dci_lightning.datamodules.readers.records import RecordReader
@@ -108,6 +108,8 @@ class Table(VQADataModule):
         reader = self._read_tables(require_answers=True)
         self.notes += reader.notes
         self._wordings = reader.labels.wordings if reader.labels and self.vary_wording else {}
+        if not reader.labels:
+            mark_findings(reader.records)
         splits: Splits = {}
         for split, record in zip(reader.splits, reader.records, strict=True):
             splits.setdefault(split, []).append(record)

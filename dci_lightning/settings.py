@@ -8,7 +8,7 @@ from dci_lightning.utils.errors import require
 Source = Literal["data", "random", "none"]
 ESTIMATOR_NAMES = ("auto", "none", "stratified", "ipw", "group_dro", "last_layer", "logit_adjustment")
 # Null leaves these to the estimator, or to the checkpoint of a resumed run.
-DERIVED_SETTINGS = ("network.erasure",)
+DERIVED_SETTINGS = ("network.erasure", "network.probe", "network.offset_share")
 
 
 def _validate_range(settings: object, low: float, high: float, *names: str) -> None:
@@ -96,7 +96,10 @@ class NetworkSettings:
         estimator: How the loss adjusts for the confounders' strata: none, stratified, ipw, group_dro, last_layer,
             logit_adjustment or an Estimator's MODULE.CLASS. `auto` is `stratified` with backdoor, else `none`.
         estimator_strength: Scales the estimator's correction.
+        offset_share: The share of the strata's effect that `stratified` adds to the logits. Null means a half where
+            erasure has removed them from a frozen encoder's features, and otherwise all.
         erasure: Project the strata's differences out of the image features. Null does so with `stratified`.
+        probe: Blend yes/no answers with a linear probe that adjusts for the strata. Null does so with `stratified`.
         discover_strata: With no declared column, adjust for the strata that are found in the images' appearance.
     """
 
@@ -123,6 +126,8 @@ class NetworkSettings:
     estimator_strength: float = 1.0
     discover_strata: bool = False
     erasure: bool | None = None
+    probe: bool | None = None
+    offset_share: float | None = None
 
     @property
     def effective_estimator(self) -> str:
@@ -137,9 +142,13 @@ class NetworkSettings:
     def has_erasure(self) -> bool:
         return self.effective_estimator == "stratified" if self.erasure is None else self.erasure
 
+    @property
+    def has_probe(self) -> bool:
+        return self.use_image and (self.effective_estimator == "stratified" if self.probe is None else self.probe)
+
     def __post_init__(self) -> None:
         _validate_range(self, 1, 8192, "prototypes", "concepts", "width", "depth", "heads")
-        _validate_range(self, 0, 1, "momentum", "dropout", "feature_dropout")
+        _validate_range(self, 0, 1, "momentum", "dropout", "feature_dropout", "offset_share")
         _validate_range(self, 0, 1024, "intervention_strength", "contexts", "estimator_strength")
         require(
             self.estimator in ESTIMATOR_NAMES or "." in self.estimator,
@@ -284,12 +293,14 @@ class Settings:
         if not network.backdoor and network.intervention != "always":
             unused += ["intervention"]
         if network.effective_estimator in ("none", "logit_adjustment"):
-            unused += ["estimator_strength", *([] if network.has_erasure else ["discover_strata"])]
+            unused += ["estimator_strength", *([] if network.has_erasure or network.has_probe else ["discover_strata"])]
+        if network.effective_estimator != "stratified":
+            unused += ["offset_share"]
         if not network.has_intervention:
             unused += ["intervention_strength", "contexts"]
         if not network.backdoor or network.visual_dictionary == "none":
             unused += ["prototypes", "momentum"]
         if not network.backdoor or network.textual_dictionary == "none":
             unused += ["concepts"]
-        values = self.to_flat_dict() | {"network.erasure": network.has_erasure}
+        values = self.to_flat_dict() | {"network.erasure": network.has_erasure, "network.probe": network.has_probe}
         return {name: value for name, value in values.items() if name.partition(".")[2] not in unused}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Literal
 
+from dci_lightning.data.answers import is_yes_or_no, normalize_text
 from dci_lightning.data.records import Record
 from dci_lightning.datamodules.readers.answers import SEPARATOR_NAMES, infer_answer_type
 from dci_lightning.datamodules.readers.lists import parse_list
@@ -19,6 +20,7 @@ UncertainLabels = Literal["ignore", "yes", "no"]
 # A cell's text, or the items of a list. The empty string is a label that is not asked about.
 LabelCell = str | tuple[str, ...]
 
+MIN_FINDING_IMAGES = 50
 UNCERTAIN = "-1"
 BINARY_ANSWERS = {
     **dict.fromkeys(["1", "yes", "y", "true", "present", "positive"], "yes"),
@@ -172,3 +174,12 @@ def _create_question(record: Record, finding: str, question: str, answer: str) -
         answer_type=record.answer_type or infer_answer_type(answer),
         finding=finding,
     )
+
+
+def mark_findings(records: Sequence[Record]) -> None:
+    """In a table of only yes/no answers, a question that is asked about many images is a finding."""
+    if all(is_yes_or_no(record.answer) for record in records):
+        counts = Counter(question for question, _ in {(normalize_text(r.question), r.image) for r in records})
+        for record in records:
+            if counts[question := normalize_text(record.question)] >= MIN_FINDING_IMAGES:
+                record.finding = question

@@ -8,40 +8,41 @@ from typing import Any
 import numpy as np
 import torch
 
-from dci_lightning.data.records import Record
+from dci_lightning.audit.weighted_probe import predict_weighted_probe
+from dci_lightning.data.records import Record, merge_validation
 from dci_lightning.data.source import RecordSource
 from dci_lightning.evaluation.baselines import Features, predict_kernel_ridge, predict_question_only
 from dci_lightning.evaluation.scoring import score_predictions
 from dci_lightning.models.base import VQAModel
 
-BASELINE_NAMES = ("question_only", "kernel_ridge")
+BASELINE_NAMES = ("question_only", "kernel_ridge", "weighted_probe")
 GRID_SIZE = 4
 
 
 def compute_reference_baselines(
-    model: VQAModel, data: RecordSource, train: Sequence[Record] | None = None
+    model: VQAModel, data: RecordSource, is_refit: bool = False
 ) -> dict[str, dict[str, Any]]:
-    """Fit `question_only` and `kernel_ridge` on the training split, and return their test scores with intervals.
-
-    Args:
-        model: Trained or not. Only its encoders are used, through the feature cache if they are frozen.
-        data: A DataModule with a training and a test split.
-        train: The records to fit on, in place of the training split.
-    """
-    test = data.get_records("test")
+    """Return the test scores of `predict_reference_baselines`, with intervals."""
     return {
-        name: score_predictions(test, predictions, intervals=True)
-        for name, predictions in predict_reference_baselines(model, train or data.get_records("train"), test).items()
+        name: score_predictions(data.get_records("test"), predictions, intervals=True)
+        for name, predictions in predict_reference_baselines(model, data, is_refit).items()
     }
 
 
-def predict_reference_baselines(
-    model: VQAModel, train: Sequence[Record], test: Sequence[Record]
-) -> dict[str, list[str]]:
-    """Return each baseline's answers to `test`. Those that read images need a model that exposes its features."""
+def predict_reference_baselines(model: VQAModel, data: RecordSource, is_refit: bool) -> dict[str, list[str]]:
+    """Return each baseline's answers to the test split.
+
+    Args:
+        model: Trained or not. Only its encoders are used, and without them only `question_only` is fitted.
+        data: A DataModule with a training and a test split.
+        is_refit: Whether the baselines that select nothing on validation data also train on it.
+    """
+    train, test = (merge_validation(data.splits) if is_refit else data.splits)["train"], data.get_records("test")
     predictions = {"question_only": predict_question_only(train, test)}
     if model.encoder_states.keys() == {"vision", "text"}:
         predictions["kernel_ridge"] = predict_kernel_ridge(train, test, partial(_extract_features, model))
+        splits = data.splits["train"], data.splits.get("val", []), test
+        predictions["weighted_probe"] = predict_weighted_probe(model, *splits, predictions["question_only"])
     return predictions
 
 
@@ -51,7 +52,7 @@ def _extract_features(model: VQAModel, records: Sequence[Record]) -> Features:
     pooled, grids = [], []
     for features in model.iterate_image_features(records):
         pooled.append(features.pooled_output.cpu())
-        grids.append(features.pool_patches(GRID_SIZE).flatten(1))
+        grids.append(features.pool_patches(GRID_SIZE).flatten(1).cpu())
     question_indices = np.array([bisect_left(texts, record.question) for record in records])
     views = [torch.cat(batches).float().numpy() for batches in (pooled, grids)]
     return Features(model.encode_texts(texts).cpu().numpy(), question_indices, views, image_indices)

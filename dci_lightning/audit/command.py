@@ -40,7 +40,7 @@ def audit(experiment: DCICLI) -> None:
 
     outputs = compute_outputs(model, test)
     leak = find_leaks(train, test) if train else {}
-    baselines = compute_reference_baselines(model, data, train) if train else {}
+    baselines = compute_reference_baselines(model, data, provenance.stages[-1].is_refit) if train else {}
     sample = _sample_images(train)
     sample_outputs = compute_outputs(model, sample) if train else None
     confounders = audit_confounders(model, sample, test, sample_outputs, outputs) if sample_outputs else {}

@@ -44,7 +44,29 @@ def migrate_checkpoint_from_format_1(contents: dict[str, Any]) -> None:
 def migrate_checkpoint_from_format_2(contents: dict[str, Any]) -> None:
     config = json.loads(contents["dci"]["config"])
     config["summary"]["vocabulary"] = None
+    # Only last.ckpt shows whether the run has strata, and only it can continue the run.
+    callbacks = contents.get("callbacks", {})
+    resume_settings = (callbacks.get("RunCheckpoint", {}).get("settings") or {}).get("fixed", {})
+    if resume_settings.get("data.confounder_columns") or callbacks.get("Stratification", {}).get("discovered_strata"):
+        _keep_mechanisms_of_format_2(config["settings"])
+    callbacks.get("RunCheckpoint", {})["selects_by_auroc"] = False
+    for name in ("image_weights", "question_weights", "blend", "offsets"):
+        contents["state_dict"][f"model.readout.{name}"] = contents["state_dict"]["model.temperature"].new_zeros(0)
     contents["dci"] = {"format": 3, "config": json.dumps(config)}
+
+
+def _keep_mechanisms_of_format_2(settings: dict[str, Any]) -> None:
+    """It had no probe, always half of the offsets, and no erasure for a fully trainable vision encoder."""
+    settings["network"] |= {"probe": False, "offset_share": 0.5}
+    if not (settings["encoders"]["freeze_vision"] or settings["encoders"].get("trainable_vision_layers")):
+        settings["network"]["erasure"] = False
+
+
+def migrate_run_config_from_format_2(config: dict[str, Any]) -> None:
+    if config["data"].get("init_args", {}).get("confounder_columns") or config["model"]["network"].get(
+        "discover_strata"
+    ):
+        _keep_mechanisms_of_format_2(config["model"])
 
 
 def _add_weights_of_format_2(weights: dict[str, Any]) -> None:

@@ -53,7 +53,7 @@ def erase_strata(
     sums, second_moments = [torch.zeros(())] * 2, [torch.zeros(())] * 2
     for features in iterate_features():
         batch_weights = cell_weights[[appearance.image_indices[image_hash] for image_hash in features.image_hashes]]
-        for index, view in enumerate((features.pooled_output.cpu()[:, None], features.pool_patches(GRID_SIDE))):
+        for index, view in enumerate((features.pooled_output.cpu()[:, None], features.pool_patches(GRID_SIDE).cpu())):
             sums[index] = sums[index] + torch.einsum("ics,ipd->cspd", batch_weights, view)
             rows = (view * batch_weights.sum((1, 2)).sqrt()[:, None, None]).flatten(0, 1).double()
             second_moments[index] = second_moments[index] + rows.T @ rows

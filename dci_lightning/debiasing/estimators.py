@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dci_lightning.data.answers import AnswerVocabulary, normalize_text
+from dci_lightning.data.answers import AnswerVocabulary, is_yes_or_no, normalize_text
 from dci_lightning.data.records import Record
 from dci_lightning.debiasing.propensities import Propensities
 from dci_lightning.debiasing.strata import get_declared_strata
@@ -100,12 +100,15 @@ class Estimator:
 class StratifiedEstimator(Estimator):
     """Adds the confounders' effect to the logits in training only, so the network has no reason to learn it."""
 
+    # Of the strata's effect. All of it is right only for a network that can tell the strata apart.
+    offset_share = 1.0
+
     def adjust_loss(self, batch: ScoredBatch) -> Tensor:
         offsets, vocabulary = np.zeros(batch.logits.shape, np.float32), self.propensities.answers
         indices = _find_answer_indices(vocabulary, batch.answers)
         for row, record in zip(offsets, batch.records, strict=True):
             # The last element is the offset of an unknown answer.
-            by_answer = np.append(self.propensities.compute_offsets(record), 0)
+            by_answer = np.append(self.propensities.compute_offsets(record, self.offset_share), 0)
             slots = [*map(vocabulary.get_index, record.choices)][: len(row) - len(indices)]
             row[: len(indices)], row[len(indices) :][: len(slots)] = by_answer[indices], by_answer[slots]
         return batch.get_losses(batch.logits + self.strength * torch.from_numpy(offsets).to(batch.logits.device)).mean()
@@ -120,6 +123,12 @@ class GroupDRO(Estimator):
     """Sagawa et al. (2020). A group is an answer in a stratum, and of one question if that is a confounder."""
 
     def get_group(self, record: Record) -> Group:
+        if record.finding and is_yes_or_no(record.answer):
+            return (
+                self.strata[record.id],
+                str((normalize_text(record.answer) == "yes") != record.is_negated),
+                record.finding,
+            )
         template = self.propensities.get_template_key(record) if self.propensities.adjusts_question else ""
         return self.strata[record.id], normalize_text(record.answer), template
 

@@ -19,8 +19,6 @@ ANSWER_SHRINKAGE = 2.0
 TEMPLATE_SHRINKAGES = (1.0, 3.0, 10.0, 30.0, 100.0, 1000.0)
 # A cell that is empty although this many records were expected has no overlap.
 MIN_EXPECTED_COUNT = 5
-# A network that fits its training data does not learn all of a stratum's effect, so the full offset overcorrects.
-STRATUM_OFFSET_SHARE = 0.5
 MAX_WEIGHT = 20.0
 UNKNOWN_STRATUM = -1
 
@@ -76,7 +74,9 @@ class Propensities:
         return (count + ANSWER_SHRINKAGE * share) / (total + ANSWER_SHRINKAGE)
 
     def get_template_key(self, record: Record) -> str:
-        """The question without the words that reveal its stratum, which are a part of the confounder."""
+        """The finding, or else the question without the words that reveal its stratum, which are confounders too."""
+        if record.finding:
+            return f"={record.finding} {record.is_negated}"
         if (question := record.question) not in self._keys:
             self._keys[question] = " ".join(word for word in split_words(question) if word not in self.stratum_words)
         return self._keys[question]
@@ -95,12 +95,12 @@ class Propensities:
         has_overlap = (answer_count > 0) & ((count > 0) | (total * prior < MIN_EXPECTED_COUNT))
         return np.where(has_overlap, np.log(propensity / self.shares[stratum]), 0)
 
-    def compute_offsets(self, record: Record) -> np.ndarray:
+    def compute_offsets(self, record: Record, stratum_share: float = 1.0) -> np.ndarray:
         """What the confounders alone add to a training record's logits (A,)."""
         index, template = self.indices[self.strata[record.id]], self.templates[self.get_template_key(record)]
         offsets = self.answer_offsets[index].copy()
         offsets[template.answers] = self._compute_log_ratios(template, index, self.answers.get_index(record.answer))
-        offsets *= STRATUM_OFFSET_SHARE
+        offsets *= stratum_share
         if self.adjusts_question:
             # Relative to the most frequent answer, so that the answers that the question never has stay implausible.
             totals = template.counts.sum(1)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # Part of every cache key. Increment it when a change in this package alters any pixel.
-DECODER_VERSION = 2
+DECODER_VERSION = 3
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
 MAX_DECODING_THREADS = 8
 HEADER_BYTES = 132

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 # The versions that compute what format 1 did, except in the cases that this module detects.
 EQUIVALENT_TRAINING_VERSION = 1
-EQUIVALENT_DECODER_VERSION = 2
+EQUIVALENT_DECODER_VERSION = 3
 UNHASHED_TRAINER_SETTINGS = ("default_root_dir", "devices", "accelerator", "enable_progress_bar", "log_every_n_steps")
 TRAINER_DEFAULTS = {"logger": False, "enable_checkpointing": False, "use_distributed_sampler": False}
 # By model_type, the config key that format 1 mishandled if it was set.

@@ -10,12 +10,16 @@ from dci_lightning.sweeps.runs import RESULT_NAME
 from dci_lightning.utils.files import compute_hash
 
 DIRECTORY_NAME = "references"
-TITLES = {"question_only": "Question-only linear model", "kernel_ridge": "Kernel ridge"}
+TITLES = {
+    "question_only": "Question-only linear model",
+    "kernel_ridge": "Kernel ridge",
+    "weighted_probe": "Weighted probe",
+}
 
 
 @dataclass(frozen=True)
 class ReferenceJob:
-    """Both baselines on one fold. Its result.json has each one's predictions, in the order of the test records."""
+    """The baselines on one fold. Its result.json has each one's predictions, in the order of the test records."""
 
     label: str
     directory: Path
@@ -25,7 +29,8 @@ class ReferenceJob:
     @classmethod
     def create(cls, label: str, output_directory: Path, settings: dict[str, Any], inputs: RunInputs) -> Self:
         """Studies with the same encoders and splits share a directory."""
-        key = compute_hash([settings["model"]["encoders"], settings["refit"], asdict(inputs), QUESTION_ONLY_VERSION])
+        versions = [QUESTION_ONLY_VERSION, *TITLES]
+        key = compute_hash([settings["model"]["encoders"], settings["refit"], asdict(inputs), versions])
         return cls(label, output_directory / DIRECTORY_NAME / key, settings | {"seed_everything": 0}, inputs)
 
     @property

@@ -98,8 +98,8 @@ def _read_references(directories: list[Path], records: list[Record]) -> tuple[di
         status = f"failed: {error}" if error else "have not been computed"
         return {}, [f"The reference baselines {status}. The command for this data set computes them."]
     folds, results = [read_json(directory / RESULT_NAME) for directory in directories], {}
-    for name, title in references.TITLES.items():
-        results[name] = VariantResult(title, 1, records)
+    for name in folds[0]:
+        results[name] = VariantResult(references.TITLES[name], 1, records)
         results[name].add_predictions("0", [prediction for fold in folds for prediction in fold[name]])
     return results, []
 

@@ -20,7 +20,6 @@ from dci_lightning.audit.baselines import predict_reference_baselines
 from dci_lightning.callbacks.checkpoints import read_validation_score
 from dci_lightning.callbacks.task import has_stopped_early
 from dci_lightning.checkpoints.serialization import SELECTED_NAME
-from dci_lightning.data.records import merge_validation
 from dci_lightning.sweeps.identity import compute_inputs, has_length_limit, hash_splits
 from dci_lightning.sweeps.references import ReferenceJob
 from dci_lightning.sweeps.runs import (
@@ -88,8 +87,7 @@ def execute_reference_job(job: ReferenceJob, slot: int, thread_count: int) -> No
         module.build(data, experiment.config.init_from)
         if hardware.uses_cuda(job.settings["trainer"]["accelerator"]):
             module.to(torch.device("cuda", slot % torch.cuda.device_count()))
-        train = (merge_validation(data.splits) if job.settings["refit"] else data.splits)["train"]
-        predictions = predict_reference_baselines(module.model, train, data.get_records("test"))
+        predictions = predict_reference_baselines(module.model, data, job.settings["refit"])
         write_json(job.directory / RESULT_NAME, predictions)
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from dci_lightning.checkpoints.migrations import migrate_run_config_from_format_1
+from dci_lightning.checkpoints.migrations import migrate_run_config_from_format_1, migrate_run_config_from_format_2
 from dci_lightning.utils.errors import UserError, get_first_line, require
 from dci_lightning.utils.files import write_text
 
-FORMAT = 2
+FORMAT = 3
 CONFIG_NAME = "config.yaml"
 
 
@@ -32,6 +32,8 @@ def read_config(directory: Path) -> dict[str, Any]:
         require(version <= FORMAT, f"{path} has format {version}, from a newer dci-lightning. Upgrade to open it.")
         if version == 1:
             migrate_run_config_from_format_1(config)
+        if version == 2:
+            migrate_run_config_from_format_2(config)
     except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is not a run's configuration: {get_first_line(error)}") from None
     return config

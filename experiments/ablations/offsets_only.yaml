@@ -5,3 +5,4 @@ model:
     instrument: false
     estimator: stratified
     erasure: false
+    probe: false

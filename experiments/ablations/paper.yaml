@@ -5,6 +5,7 @@ model:
     instrument: true
     estimator: none
     erasure: false
+    probe: false
     intervention: false
     discover_strata: false
     confounder_source: fused

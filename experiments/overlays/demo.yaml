@@ -1,7 +1,3 @@
-# For the phantom's own small encoders.
-model:
-  network:
-    # These encoders are trained, so no direction can be erased, and the offsets alone must remove the shortcuts.
-    estimator_strength: 4
+# The phantom's own small encoders are trained from scratch, which takes longer than its default.
 trainer:
   max_epochs: 12

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from dci_lightning.data.answers import UNKNOWN_INDEX, AnswerVocabulary, normalize_text
 
@@ -79,6 +80,13 @@ class Candidates:
         """Return the log-odds (B,) of yes against no. They are not finite unless both are candidates."""
         yes, no = scores.masked_fill(~self.yes_no_masks.to(scores.device), -torch.inf).amax(2)
         return yes - no
+
+    def replace_margins(self, scores: Tensor, margins: Tensor) -> Tensor:
+        """Where both are candidates, divide the probability of yes and no anew. The other answers keep theirs."""
+        is_yes, is_no = masks = self.yes_no_masks.to(scores.device)
+        is_replaced = (is_yes | is_no) & masks.any(2).all(0)[:, None]
+        total = scores.where(is_replaced, torch.finfo(scores.dtype).min).logsumexp(1, keepdim=True)
+        return (total + F.logsigmoid(margins[:, None].where(is_yes, -margins[:, None]))).where(is_replaced, scores)
 
     def find_columns(self, answers: Sequence[Sequence[str]]) -> Tensor:
         """Return a mask (B, A + K) that is true where a candidate is one of that question's `answers`."""

@@ -20,6 +20,7 @@ from dci_lightning.models.base.answers import Answer, decode_answers, mark_abste
 from dci_lightning.models.base.candidates import Candidates, ClassifierCandidates
 from dci_lightning.models.base.novelty import NoveltyDetector
 from dci_lightning.models.base.precision import use_float32
+from dci_lightning.models.base.readout import YesNoReadout
 from dci_lightning.models.base.summary import TrainingSummary
 from dci_lightning.models.base.types import (
     AnswerLoss,
@@ -67,13 +68,14 @@ class VQAModel(nn.Module):
     image_size = 224
     concepts: Sequence[str] = ()
     heatmap_method = ""
-    calibration_keys: tuple[str, ...] = ("temperature",)
+    calibration_keys: tuple[str, ...] = ("temperature", "readout.blend", "readout.offsets")
 
     def __init__(self, context: ModelContext) -> None:
         super().__init__()
         self.settings, self.answers, self.summary = context
         self.encoder_states: dict[str, EncoderState] = {}
         self.register_buffer("temperature", torch.ones(()))
+        self.readout = YesNoReadout()
 
     @property
     def device(self) -> torch.device:
@@ -105,7 +107,7 @@ class VQAModel(nn.Module):
         require(
             config["answers"] == self.answers.texts, f"{type(self).__name__} is fine-tuned only on its own answers."
         )
-        return {key: weights[key] for key in state.keys() & weights.keys()}
+        return {key: weights[key] for key in state.keys() & weights.keys() if not key.startswith("model.readout.")}
 
     def get_config(self) -> dict[str, Any]:
         """Everything but the weights, as JSON values."""
@@ -217,7 +219,12 @@ class VQAModel(nn.Module):
         """Return the candidates, and their scores before the temperature."""
         with use_float32(self.device):
             candidates = self.get_candidates(records)
-            return candidates, candidates.select(self.decode(output))
+            scores = candidates.select(self.decode(output))
+            if not len(self.readout.blend):
+                return candidates, scores
+            margins = candidates.compute_margins(scores)
+            adjusted = self.readout(margins.nan_to_num(0, 0, 0), output.image_scores, [r.question for r in records])
+            return candidates, candidates.replace_margins(scores, adjusted)
 
     @torch.no_grad()
     def predict_answers(self, output: ModelOutput, records: Sequence[Record]) -> list[Answer]:

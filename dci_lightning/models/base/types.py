@@ -13,6 +13,7 @@ from dci_lightning.models.base.summary import TrainingSummary
 from dci_lightning.settings import Settings
 
 MAX_ERASED_DIRECTIONS = 16
+DESCRIPTOR_GRID_SIDE = 4
 
 LossTerms = dict[str, Tensor]
 # Concatenates a tensor's rows over the ranks.
@@ -45,6 +46,7 @@ class ModelOutput(NamedTuple):
     confounder: Tensor | None = None  # C (B, d)
     novelty: Tensor | None = None  # of the image and the question (B, 2)
     decoder_inputs: Any = None  # if set, evaluation keeps them in place of the logits, for `VQAModel.decode`
+    image_scores: Tensor | None = None  # from `YesNoReadout.score_images` (B, r), if it has a probe
 
 
 class ImageFeatures(NamedTuple):
@@ -55,10 +57,16 @@ class ImageFeatures(NamedTuple):
     tokens: Tensor  # the patches of a square grid (I, P, token_dim)
 
     def pool_patches(self, max_side: int) -> Tensor:
-        """Return the patches on the CPU, averaged over a grid of at most `max_side` × `max_side`."""
+        """Return the patches, averaged over a grid of at most `max_side` × `max_side`."""
         side = math.isqrt(self.tokens.shape[1])
-        feature_map = self.tokens.float().cpu().mT.unflatten(2, (side, side))
+        feature_map = self.tokens.float().mT.unflatten(2, (side, side))
         return F.adaptive_avg_pool2d(feature_map, min(side, max_side)).flatten(2).mT
+
+    def compute_descriptors(self) -> list[Tensor]:
+        """Return the pooled output, and the mean, maximum and standard deviation over a coarse grid."""
+        patches = self.pool_patches(DESCRIPTOR_GRID_SIDE)
+        deviations = (patches.var(1, correction=0) + 1e-8).sqrt()
+        return [self.pooled_output.float(), patches.mean(1), patches.amax(1), deviations]
 
 
 class LossTerm(nn.Module):

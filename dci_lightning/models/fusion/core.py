@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dci_lightning.data.records import Record
 from dci_lightning.models import encoders
-from dci_lightning.models.base import ModelContext, ModelOutput, VQAModel
+from dci_lightning.models.base import ImageFeatures, ModelContext, ModelOutput, VQAModel
 from dci_lightning.models.base.candidates import Candidates
 from dci_lightning.models.base.model import EncoderState
 from dci_lightning.models.base.novelty import NoveltyDetector
@@ -118,6 +118,9 @@ class FusionCore(VQAModel):
             return output
         image_novelty = self.image_novelty(images.pooled_output)[inputs.image_indices]
         question_novelty = self.question_novelty(questions.pooled_output)[inputs.question_indices]
+        if self.readout.has_probe:
+            descriptors = torch.cat(ImageFeatures([], *images).compute_descriptors(), 1)
+            output = output._replace(image_scores=self.readout.score_images(descriptors)[inputs.image_indices])
         return output._replace(novelty=torch.stack([image_novelty, question_novelty], 1))
 
     def decode(self, output: ModelOutput) -> Tensor:

@@ -51,6 +51,7 @@ class NetworkOutput(NamedTuple):
     patch_attention: Tensor  # the readout's (B, heads, 1 + P), of which the first is on the pooled output
     patches: Tensor  # the vision encoder's (I, P, token_dim)
     novelty: Tensor | None = None  # of the image and the question (B, 2), from `DCI` in evaluation mode
+    image_scores: Tensor | None = None  # likewise, if the readout has a probe
 
 
 class DCINetwork(nn.Module):

@@ -19,6 +19,7 @@ ANSWER_LAYERS = (
 # State that describes the previous data, and is derived again from the new data.
 DATA_SPECIFIC_STATE = (
     "model.temperature",
+    "model.readout.",
     "model.image_novelty.",
     "model.question_novelty.",
     "model.network.visual_dictionary.",

@@ -15,7 +15,6 @@ from dci_lightning.debiasing import (
     StratifiedEstimator,
 )
 from dci_lightning.debiasing.erasure import erase_strata
-from dci_lightning.debiasing.propensities import STRATUM_OFFSET_SHARE
 from dci_lightning.models.base import ImageFeatures
 from dci_lightning.models.fusion.projection import FeatureNormalizer
 
@@ -46,7 +45,8 @@ def fit_site_margins(estimator, progress=0.0, answers=("no", "yes")):
     ("estimator", "progress", "share"),
     [
         (Estimator(RECORDS), 0, 1),
-        (StratifiedEstimator(RECORDS), 0, 1 - STRATUM_OFFSET_SHARE),
+        (StratifiedEstimator(RECORDS), 0, 0),
+        (StratifiedEstimator(RECORDS, strength=0.5), 0, 0.5),
         (InversePropensityWeighting(RECORDS), 0, 0),
         (GroupDRO(RECORDS), 0, 0),
         (LastLayerRetraining(RECORDS), 0, 1),
@@ -58,7 +58,7 @@ def test_the_share_of_the_sites_log_odds_that_is_learned(estimator, progress, sh
 
 
 def test_offsets_follow_the_answers_texts_and_not_their_columns():
-    estimator = StratifiedEstimator(RECORDS, strength=1 / STRATUM_OFFSET_SHARE)
+    estimator = StratifiedEstimator(RECORDS)
     assert fit_site_margins(estimator, answers=("yes", "liver", "no")) == pytest.approx([0, 0], abs=0.06)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from dci_lightning.data.records import Record
 from dci_lightning.debiasing.appearance import Appearance, discover_strata
-from dci_lightning.debiasing.propensities import STRATUM_OFFSET_SHARE, Propensities
+from dci_lightning.debiasing.propensities import Propensities
 from dci_lightning.debiasing.strata import get_declared_strata, predicts_answers
 from dci_lightning.evaluation.association import measure_answer_gain
 
@@ -41,7 +41,7 @@ CONFOUNDED = [(900, "Mass?", "no", A), (100, "Mass?", "yes", A), (100, "Mass?", 
 def test_offsets_are_the_sites_log_odds_and_weights_balance_the_cells():
     propensities, get_offsets, weights = fit_propensities(create_records(*CONFOUNDED))
     offsets = get_offsets(0)
-    assert offsets["no"] - offsets["yes"] == pytest.approx(STRATUM_OFFSET_SHARE * math.log(9), abs=0.02)
+    assert offsets["no"] - offsets["yes"] == pytest.approx(math.log(9), abs=0.04)
     assert [part.sum() for part in np.split(weights, [900, 1000, 1100])] == pytest.approx([500] * 4, rel=0.02)
     assert propensities.overlap == 1
 

@@ -1,0 +1,6 @@
+# DCI without the stratified offsets
+model:
+  network:
+    estimator: none
+    erasure: true
+    probe: true

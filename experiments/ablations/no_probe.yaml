@@ -1,0 +1,4 @@
+# DCI without the probe
+model:
+  network:
+    probe: false

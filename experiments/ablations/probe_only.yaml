@@ -1,0 +1,6 @@
+# Baseline with the probe
+model:
+  network:
+    backdoor: false
+    instrument: false
+    probe: true
