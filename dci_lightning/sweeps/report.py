@@ -27,7 +27,7 @@ GLOSSARY = {
     "overall": "All test questions.",
     "±": "The mean over seeds, and their standard deviation.",
     "over baseline": "A variant's accuracy minus the baseline variant's, in percentage points, paired by question and "
-    "seed. Its interval also resamples seeds, and understates their variance if there are few.",
+    "seed. Its interval includes the variance between seeds.",
     "no rewording": "The test questions that have no paraphrase in training.",
     "fold": "One part of the data, tested by a model trained on the others. The folds' predictions are pooled.",
     PAPER_COLUMN: "The accuracies that the paper reports, with PMC-CLIP encoders.",

@@ -53,4 +53,5 @@ def test_a_table_becomes_a_per_site_comparison(tmp_path):
     assert "south" in Path("comparison/report.html").read_text()
 
     run_commands(publish)
-    assert "questions.csv: test" in Path("model/README.md").read_text()
+    card = Path("model/README.md").read_text()
+    assert ": test" in card and "questions.csv" not in card

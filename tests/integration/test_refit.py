@@ -16,9 +16,9 @@ from helpers import (
 )
 
 from dci_lightning.callbacks import Refit, RunCheckpoint
-from dci_lightning.callbacks.refit import CALIBRATION_KEYS
 from dci_lightning.checkpoints.serialization import Checkpoint
 from dci_lightning.datamodules import Phantom
+from dci_lightning.models.fusion.model import DCI
 from dci_lightning.training.experiment import DCICLI
 
 EARLY_STOPPING = "--trainer.callbacks=[{class_path: EarlyStopping, init_args: {monitor: val/overall, patience: 9}}]"
@@ -61,7 +61,8 @@ def test_refit_takes_the_selected_epoch_and_calibration_and_keeps_the_schedule(s
     step_count = torch.load(run / "last.ckpt", weights_only=True)["global_step"]
     options = ["--trainer.max_epochs=4", f"--trainer.max_steps={step_count}", "--data.train_on_validation=true"]
     run_cli("fit", *SMALL, *options)
-    expected = load_weights(get_only_run() / "best.ckpt") | {key: weights[key] for key in CALIBRATION_KEYS}
+    calibration = {f"model.{key}": weights[f"model.{key}"] for key in DCI.calibration_keys}
+    expected = load_weights(get_only_run() / "best.ckpt") | calibration
     torch.testing.assert_close(weights, expected, atol=0, rtol=0)
 
     assert "has no val split" in run_cli_expecting_error("validate", "--ckpt_path", run / "best.ckpt")
