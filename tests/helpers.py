@@ -1,6 +1,7 @@
 """Run the command line, and read its output files."""
 
 import contextlib
+import csv
 import io
 import json
 import os
@@ -102,3 +103,9 @@ def read_code_blocks(page, language):
     return [
         code for name, code in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE) if name == language
     ]
+
+
+def read_point_estimates(path):
+    """The rows of a sweep's results.csv without their intervals, which a released version computed differently."""
+    with Path(path).open() as file:
+        return [{k: v for k, v in row.items() if not k.endswith(("_low", "_high"))} for row in csv.DictReader(file)]

@@ -23,6 +23,7 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dci_lightning.checkpoints.serialization import Checkpoint
+from dci_lightning.datamodules import CheXpert
 from dci_lightning.training.configs import EXPERIMENTS_DIRECTORY
 
 
@@ -74,12 +75,32 @@ DATA = {
         "VQA-RAD, clean split + SLAKE, en",
         24 + 12,
     ),
+    "ham10000": lambda directory: (["--data.root", generated_tables.write_ham10000(directory, 40)], "HAM10000", None),
+    "ham10000_confounded": lambda directory: (
+        ["--data.root", generated_tables.write_ham10000(directory, 120), "--data.subsample_sizes=[8,4,4]"],
+        "HAM10000, subsampled by site (agreement 0.9)",
+        4,
+    ),
+    "chestxray14": lambda directory: (
+        ["--data.root", generated_tables.write_chestxray14(directory)],
+        "ChestXray14, each finding",
+        None,
+    ),
+    "chestxray14_confounded": lambda directory: (
+        ["--data.root", generated_tables.write_chestxray14(directory, 120), "--data.subsample_sizes=[8,4,4]"],
+        "ChestXray14, subsampled by site (agreement 0.9)",
+        4,
+    ),
+    "chexpert": lambda directory: (
+        ["--data.root", generated_tables.write_chexpert(directory, CheXpert.findings)],
+        "CheXpert",
+        None,
+    ),
     "table": lambda directory: (["--data.table", generated.write_table(directory)], "questions.json", 8),
     "phantom": lambda directory: (["--data.images=8"], "phantom", 24),
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS_DIRECTORY.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_experiment_trains_and_tests(tmp_path, path):
     data, name, count = DATA[path.stem](tmp_path / "data")
@@ -95,7 +116,6 @@ def test_every_experiment_trains_and_tests(tmp_path, path):
     assert ("no_rewording" in output) == (path.stem == "vqarad")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS_DIRECTORY.glob("*/*.yaml")), ids=lambda path: path.stem)
 def test_every_overlay_and_ablation_trains(path):
     """On the tiny encoders, so that nothing is downloaded."""
@@ -151,7 +171,6 @@ def test_help_imports_nothing_heavy():
     assert "ablate" in output and "torch" not in output
 
 
-@pytest.mark.slow
 def test_run_directory_and_tensorboard_contents(trained):
     assert {"config.yaml", "best.ckpt", "last.ckpt", "metrics.json"} <= {path.name for path in trained.iterdir()}
     tags = EventAccumulator(str(trained)).Reload().Tags()
@@ -171,7 +190,6 @@ def test_run_directory_and_tensorboard_contents(trained):
     assert (trained / "projector_config.pbtxt").exists()
 
 
-@pytest.mark.slow
 def test_the_best_checkpoint_is_chosen_on_validation(trained, tmp_path):
     history = [event.value for event in EventAccumulator(str(trained)).Reload().Scalars("val/overall")]
     run_cli("validate", "--ckpt_path", trained / "best.ckpt", "--output", tmp_path)
@@ -179,7 +197,6 @@ def test_the_best_checkpoint_is_chosen_on_validation(trained, tmp_path):
     assert read_json("validation_metrics.json")["accuracy"]["overall"] == pytest.approx(max(history))
 
 
-@pytest.mark.slow
 def test_nothing_is_learned_or_chosen_from_the_test_split(tmp_path):
     generated.write_slake(tmp_path)
     for _ in range(2):

@@ -11,7 +11,6 @@ from dci_lightning.models.encoders.base import pool_feature_map
 NONDETERMINISTIC = "--trainer.callbacks+=fault_injection.RunNondeterministicOperation"
 
 
-@pytest.mark.slow
 def test_nondeterministic_operation_warns_by_default_and_can_be_refused():
     expected = "put_ does not have a deterministic implementation. Set --trainer.deterministic warn"
     assert expected in run_cli_expecting_error("fit", *SMALL, NONDETERMINISTIC, "--trainer.deterministic=true")

@@ -21,8 +21,6 @@ from helpers import (
 )
 from torch.testing import assert_close
 
-pytestmark = pytest.mark.slow
-
 RUN = [*SMALL, "--data.images=32"]
 
 

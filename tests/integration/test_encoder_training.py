@@ -1,6 +1,7 @@
 """Partly frozen encoders, encoder pairs and augmented views, from the cache to a trained checkpoint."""
 
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -119,7 +120,9 @@ def test_split_encoders_get_the_statistics_and_logits_of_frozen_ones(pair_option
 
 def test_reference_baselines_do_not_depend_on_which_layers_are_frozen(pair_options, records):
     models = (create_model(records, **pair_options, **options) for options in MODES.values())
-    frozen, split, trainable = (predict_reference_baselines(model, records[:30], records[30:]) for model in models)
+    splits = {"train": records[:30], "test": records[30:]}
+    data = SimpleNamespace(splits=splits, get_records=splits.get)
+    frozen, split, trainable = (predict_reference_baselines(model, data, is_refit=False) for model in models)
     assert frozen == split == trainable
 
 

@@ -52,7 +52,6 @@ def test_export_has_no_local_path_or_patient_hash(tmp_path):
     assert "new or empty directory" in run_cli_expecting_error("export", "--ckpt_path=exported", "--output", run)
 
 
-@pytest.mark.slow
 def test_export_answers_like_its_checkpoint_if_no_entry_is_rare():
     settings = ["--model.encoders.freeze_vision=true", "--model.network.prototypes=2", "--model.network.contexts=2"]
     run_cli("fit", *SMALL, "--data.images=40", *settings)
@@ -64,7 +63,6 @@ def test_export_answers_like_its_checkpoint_if_no_entry_is_rare():
     assert read_jsonl("results/predictions.jsonl") == read_jsonl(run / "predictions.jsonl")
 
 
-@pytest.mark.slow
 def test_export_reports_changed_answers(trained):
     """A fine-tuned encoder leaves prototypes that are nearest to no patient."""
     output = run_cli("export", "--ckpt_path", trained / "best.ckpt", "--output=exported")

@@ -16,7 +16,6 @@ from dci_lightning.checkpoints.serialization import Checkpoint
 from dci_lightning.datamodules import Table
 from dci_lightning.models.fusion.collator import BatchCollator
 
-pytestmark = pytest.mark.slow
 PRIVATE_QUESTION = "Is Quuxley not solid or zorbic?"
 
 

@@ -21,8 +21,6 @@ from PIL import Image
 import dci_lightning
 from dci_lightning.checkpoints.serialization import Checkpoint
 
-pytestmark = pytest.mark.slow
-
 FROZEN = [*TINY, "--model.encoders.freeze_vision=true", "--model.encoders.grid=2", "--model.optimizer.lr=2e-3"]
 LABELS = ["--data.label_columns=[mass]", "--data.group_columns=[site]", "--data.confounder_columns=[site]"]
 

@@ -1,11 +1,10 @@
 """The runs, export and sweep that release 0.2.0 wrote still open, test and resume."""
 
-import csv
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import assert_same_predictions, read_json, read_jsonl, run_cli
+from helpers import assert_same_predictions, read_json, read_jsonl, read_point_estimates, run_cli
 
 import dci_lightning
 from dci_lightning.checkpoints.serialization import Checkpoint
@@ -50,11 +49,18 @@ def test_resuming_gives_the_releases_result_and_then_refits():
 
 
 def test_the_sweep_reports_its_recorded_accuracies():
-    def read_accuracies():
-        with Path("sweep/results.csv").open() as file:
-            return [(row["row"], row["overall_mean"]) for row in csv.DictReader(file)]
-
-    expected = read_accuracies()
     Path("sweep/results.csv").unlink()
     write_report(Path("sweep"))
-    assert read_accuracies() == expected
+    assert read_point_estimates("sweep/results.csv") == read_point_estimates(FIXTURES / "sweep/results.csv")
+
+
+def test_only_the_sweeps_variant_whose_mechanisms_changed_reruns():
+    output = run_cli(
+        "ablate",
+        "--table=data/questions.csv",
+        "--overlay=tiny.yaml",
+        "--rows=baseline full group_dro",
+        "--seeds=1",
+        "--out=sweep",
+    )
+    assert "2 finished, 1 to do.\n  table full seed 0" in output

@@ -180,7 +180,7 @@ def test_unknown_wording_gets_no_answer(trained, example):
         assert dci_lightning.load(trained / "best.ckpt", abstain=False).ask(example["image"], changed).answer
 
 
-def test_boxes_teach_the_attention_where_to_look():
+def test_localization_loss_raises_pointing_accuracy():
     generator, rows = np.random.default_rng(0), []
     for index in range(160):
         pixels, (left, top) = generator.integers(60, size=(64, 64), dtype=np.uint8), generator.integers(48, size=2)
@@ -207,7 +207,8 @@ def test_boxes_teach_the_attention_where_to_look():
             "fit", *data, *TINY, *settings, f"--model.loss.localization={weight}", f"--trainer.default_root_dir={root}"
         )
         run_cli("test", "--ckpt_path", get_only_run(root) / "best.ckpt")
-    run_cli("audit", "--ckpt_path", (run := get_only_run("supervised")) / "best.ckpt")
+    # The answers are noise, so the selected epoch is arbitrary.
+    run_cli("audit", "--ckpt_path", (run := get_only_run("supervised")) / "last.ckpt")
     pointing = read_json(run / "audit.json")["grad_cam"]
     assert pointing["method"] == "Attention" and pointing["peak_in_box"] > 90 > 50 > pointing["usual_position_in_box"]
 

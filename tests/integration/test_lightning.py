@@ -233,7 +233,8 @@ def test_the_wandb_logger_runs_offline_or_names_its_package(monkeypatch):
 
 
 def test_the_documented_data_set_trains_from_the_command_line(tmp_path, monkeypatch):
-    Path("my_module.py").write_text(read_code_blocks("extending.md", "python")[0])
+    (code,) = (code for code in read_code_blocks("extending.md", "python") if "ClassDirectories" in code)
+    Path("my_module.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
     for seed in range(12):
         path = Path("scans", "train" if seed < 9 else "test", generated.ORGANS[seed % 2], f"{seed}.png")

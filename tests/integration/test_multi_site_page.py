@@ -54,4 +54,5 @@ def test_a_table_becomes_a_per_site_comparison(tmp_path):
 
     run_commands(publish)
     card = Path("model/README.md").read_text()
-    assert ": test" in card and "questions.csv" not in card
+    # The test split has fewer than five patients.
+    assert "This export has no results" in card and "private data" in card and "questions.csv" not in card

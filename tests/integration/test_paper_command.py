@@ -38,8 +38,6 @@ for target, overrides in zip((VQARAD, pmc_clip), json.loads(os.environ["TEST_OVE
 main()
 """
 
-pytestmark = pytest.mark.slow
-
 
 def stream_archive(directory):
     """A flat archive, as OSF writes it to a stream: each member's size follows its data."""

@@ -27,8 +27,6 @@ from helpers import (
 
 from dci_lightning.callbacks import checkpoints
 
-pytestmark = pytest.mark.slow
-
 # Six batches in an epoch.
 RUN = [*SMALL, "--data.batch_size=16", "--trainer.max_epochs=3"]
 SIGNAL_CALLBACK = "--trainer.callbacks+=fault_injection.SignalSecondEpoch"

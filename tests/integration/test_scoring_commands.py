@@ -165,7 +165,6 @@ def test_test_says_when_the_question_only_baseline_is_not_beaten(trained, monkey
     assert read_json("other/metrics.json")["question_only_accuracy"] is None
 
 
-@pytest.mark.slow
 def test_findings_are_reported_alike_by_test_validate_score_and_compare(trained, monkeypatch):
     get_records = Phantom.get_records
 
@@ -189,7 +188,6 @@ def test_findings_are_reported_alike_by_test_validate_score_and_compare(trained,
         assert all(actual[name] == expected[name] for name in ("findings", "finding_means", "label_groups"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("is_stopped_in_refit", [True, False])
 def test_an_unfinished_refit_is_reported_with_the_command_that_completes_it(is_stopped_in_refit, monkeypatch):
     options = ["--refit=true", "--trainer.max_epochs=2", f"--trainer.max_steps={-1 if is_stopped_in_refit else 1}"]

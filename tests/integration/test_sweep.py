@@ -8,7 +8,15 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 from generated_sweeps import create_site_rows, plan_directories, read_csv, read_results, write_overlay, write_rows
-from helpers import read_json, read_jsonl, run_cli, run_cli_expecting_error, start_process, wait_for_process
+from helpers import (
+    read_json,
+    read_jsonl,
+    read_point_estimates,
+    run_cli,
+    run_cli_expecting_error,
+    start_process,
+    wait_for_process,
+)
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format_1"
 SWEEP = ["ablate", "--datasets=phantom", "--overlay=small.yaml", "--out=sweep"]
@@ -77,7 +85,7 @@ def test_a_format_1_sweep_is_resumed():
     shutil.copytree(FIXTURES, Path(), dirs_exist_ok=True)
     output = run_cli(*SWEEP, "--overlay=tiny.yaml small.yaml", "--rows=baseline full", "--seeds=2")
     assert "4 distinct runs, 3 finished, 1 to do" in output
-    assert read_csv("sweep/results.csv") == read_csv("expected/resumed_sweep_results.csv")
+    assert read_point_estimates("sweep/results.csv") == read_point_estimates("expected/resumed_sweep_results.csv")
     (directory,) = Path("sweep/runs").glob("full-1-*")
     assert "Epoch 1" not in (log := (directory / "log.txt").read_text()) and "Epoch 2" in log
     actual, expected = (

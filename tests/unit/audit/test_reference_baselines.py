@@ -19,4 +19,4 @@ def test_frozen_and_trainable_encoders_give_the_same_scores():
         model = DCI.from_records(settings, data.get_records("train"))
         scores.append(compute_reference_baselines(model, data))
         assert model.training
-    assert scores[0] == scores[1] and list(scores[0]) == ["question_only", "kernel_ridge"]
+    assert scores[0] == scores[1] and list(scores[0]) == ["question_only", "kernel_ridge", "weighted_probe"]

@@ -41,6 +41,7 @@ def fit_site_margins(estimator, progress=0.0, answers=("no", "yes")):
     return (logits[:, answers.index("yes")] - logits[:, answers.index("no")]).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("estimator", "progress", "share"),
     [

@@ -11,6 +11,7 @@ import torch
 import transformers
 import yaml
 from generated_sweeps import create_site_rows, plan_directories, write_rows
+from helpers import read_point_estimates
 
 from dci_lightning.datamodules import Table
 from dci_lightning.evaluation.result_files import write_results
@@ -63,7 +64,7 @@ def test_the_report_needs_no_data_and_ignores_a_later_test(is_planned):
     if is_planned:
         assert len(find_reused_runs()) == 4
     write_report(Path("sweep"))
-    assert Path("sweep/results.csv").read_text() == (FIXTURES / "sweep/results.csv").read_text()
+    assert read_point_estimates("sweep/results.csv") == read_point_estimates(FIXTURES / "sweep/results.csv")
 
 
 def test_verified_variants_that_the_command_omits_stay_in_the_plan():
