@@ -19,6 +19,8 @@ from dci_lightning.datamodules.readers.schema import normalize_column_name
 from dci_lightning.datamodules.sites import SITE_COLUMN, simulate_sites
 from dci_lightning.datamodules.splits import get_patient_groups, reverse_priors, split_by_group
 from dci_lightning.datamodules.summary import describe_overlaps, summarize_splits
+from dci_lightning.evaluation.clusters import get_cluster_names
+from dci_lightning.imaging.limits import DEFAULT_SLICE_COUNT, MAX_IMAGE_COUNT
 from dci_lightning.imaging.signatures import Signature
 from dci_lightning.utils.errors import escape_control_characters, require, summarize_items
 
@@ -53,6 +55,7 @@ class VQADataModule(LightningDataModule):
         site_agreement: With simulated or subsampled sites, how often an answer is at its usual site before test.
         yes_no_only: Keep only the questions whose answer is yes or no.
         reverse_validation: With reverse_priors, whether validation is reversed as test is, or sampled like training.
+        slice_count: The number of evenly spaced slices that are read from a DICOM or NIfTI volume.
     """
 
     # Settings that hold file paths. A run's config.yaml stores them as absolute paths.
@@ -79,6 +82,7 @@ class VQADataModule(LightningDataModule):
         site_agreement: float = 0.9,
         yes_no_only: bool = False,
         reverse_validation: bool = True,
+        slice_count: int = DEFAULT_SLICE_COUNT,
     ) -> None:
         super().__init__()
         sizes = {"batch_size": batch_size, "questions_per_image": questions_per_image, "image_size": image_size}
@@ -102,7 +106,8 @@ class VQADataModule(LightningDataModule):
             self.group_columns.append(self.leave_out)
         require(0 <= site_agreement <= 1, f"site_agreement ({site_agreement}) must be from 0 to 1.")
         self.site_signature, self.site_agreement, self.yes_no_only = site_signature, site_agreement, yes_no_only
-        self.reverse_validation = reverse_validation
+        require(0 < slice_count <= MAX_IMAGE_COUNT, f"slice_count ({slice_count}) must be from 1 to {MAX_IMAGE_COUNT}.")
+        self.reverse_validation, self.slice_count = reverse_validation, slice_count
         self.confounder_columns = [*map(normalize_column_name, confounder_columns or [])]
         # A subclass reads `group_columns` and `stratum_columns`, which omit the columns that no file has.
         simulated = [SITE_COLUMN] if site_signature else []
@@ -237,7 +242,11 @@ class VQADataModule(LightningDataModule):
 
     def validate_records(self, splits: Splits) -> Splits:
         problems, self.problems = self.problems, []
-        check_records([record for records in splits.values() for record in records], self.variant, problems)
+        all_records = [record for records in splits.values() for record in records]
+        check_records(all_records, self.variant, problems, self.slice_count)
+        if any(record.further_images for record in all_records):
+            for record, cluster in zip(all_records, get_cluster_names(all_records), strict=True):
+                record.cluster = cluster
         return {name: records for name, records in splits.items() if records}
 
     @cached_property

@@ -12,6 +12,7 @@ from dci_lightning.data.batch import VQABatch
 from dci_lightning.data.records import Record
 from dci_lightning.data.source import Collator, TrainingBatch
 from dci_lightning.imaging.loading import read_image, resize_to_square
+from dci_lightning.utils.errors import require
 
 
 class RecordDataset(Dataset[list[Record]]):
@@ -55,9 +56,15 @@ class VQACollator:
     image_size: int
 
     def __call__(self, records: Sequence[Record]) -> VQABatch:
-        paths = {record.image for record in records}
-        pixels = {path: resize_to_square(read_image(path), self.image_size) for path in paths}
-        images = torch.from_numpy(np.stack([pixels[record.image] for record in records]))
+        for record in records:
+            require(
+                record.image_count == 1,
+                f"A VQABatch holds one image for each question, but {record.origin or record.id} has "
+                f"{record.image_count}. Give the DataModule to a DCIModule, or read `record.images` of `get_records`.",
+            )
+        paths = [record.images[0].path for record in records]
+        pixels = {path: resize_to_square(read_image(path), self.image_size) for path in set(paths)}
+        images = torch.from_numpy(np.stack([pixels[path] for path in paths]))
         metadata: dict[str, list[Any]] = {name: [r.metadata[name] for r in records] for name in records[0].metadata}
         metadata["choices"] = [record.choices for record in records]
         metadata["alternative_answers"] = [record.alternative_answers for record in records]

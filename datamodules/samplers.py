@@ -49,12 +49,15 @@ def create_evaluation_batches(
     if order is None:
         order = (index for group in group_indices_by_image(records) for index in group)
     batches: list[list[int]] = [[]]
-    images: set[str] = set()
+    image_counts: dict[str, int] = {}
     for index in order:
-        images.add(image := records[index].image_hash)
-        if len(batches[-1]) == batch_size or len(images) > MAX_EVALUATION_IMAGES:
+        record = records[index]
+        is_new = bool(image_counts) and record.image_hash not in image_counts
+        exceeds_limit = is_new and sum(image_counts.values()) + record.image_count > MAX_EVALUATION_IMAGES
+        if len(batches[-1]) == batch_size or exceeds_limit:
             batches.append([])
-            images = {image}
+            image_counts = {}
+        image_counts[record.image_hash] = record.image_count
         batches[-1].append(index)
     return batches
 

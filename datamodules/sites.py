@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from dci_lightning.data.answers import normalize_text
-from dci_lightning.data.records import Record, Splits
-from dci_lightning.datamodules.checks import check_records
+from dci_lightning.data.records import ImageReference, Record, Splits
+from dci_lightning.datamodules.references import load_references
 from dci_lightning.evaluation.clusters import get_cluster_names
 from dci_lightning.imaging.loading import create_decoding_pool, read_image
 from dci_lightning.imaging.signatures import SIGNATURE_VERSION, Signature, apply_signature
+from dci_lightning.utils.errors import raise_if_problems
 from dci_lightning.utils.files import compute_hash, get_cache_directory, guard_cache_write, write_atomically
 
 SITE_COLUMN = "site"
@@ -45,14 +46,22 @@ def simulate_sites(splits: Splits, signature: Signature, agreement: float, seed:
             for site in range(len(SITES))
         ]
     changed = [record for records in results.values() for record in records if record.metadata[SITE_COLUMN] == SITES[1]]
-    originals = {record.pixel_hash: record.image for record in changed}
+    originals = {image.pixel_hash: image.path for record in changed for image in record.images}
     with create_decoding_pool() as pool:
         paths = dict(
             zip(originals, pool.map(lambda key: _render(originals[key], key, signature), originals), strict=True)
         )
+    references, errors = load_references(paths.values(), slice_count=1)
+    raise_if_problems([*errors.values()], f"Site {SITES[1]}")
+
+    def get_rendering(source: ImageReference) -> ImageReference:
+        if not source.slices:
+            return references[paths[source.pixel_hash]]
+        slices = [*map(get_rendering, source.slices)]
+        return ImageReference.from_slices(source.path, compute_hash([source.file_hash, signature]), slices)
+
     for record in changed:
-        record.image = paths[record.pixel_hash]
-    check_records(changed, f"Site {SITES[1]}")
+        record.set_sources([*map(get_rendering, record.sources)])
     return results
 
 

@@ -1,14 +1,12 @@
 """The sizes of the splits and the overlap between them, reported before training."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tabulate import tabulate
 
 from dci_lightning.data.answers import normalize_text
-from dci_lightning.data.records import Splits
+from dci_lightning.data.records import Record, Splits
 from dci_lightning.evaluation.provenance import EARLIER_SPLITS
-
-IDENTITY_FIELDS = {"patient": "patients", "pixel_hash": "images"}
 
 
 def summarize_splits(title: str, splits: Splits, published: dict[str, int], notes: list[str]) -> str:
@@ -22,7 +20,7 @@ def summarize_splits(title: str, splits: Splits, published: dict[str, int], note
                 "split": split,
                 "questions": len(records),
                 "published": published.get(split),
-                "images": len({record.pixel_hash for record in records}),
+                "images": len(_collect_values(records, "images")),
                 "answers": len(set(answers)),
                 "answer not in training": f"{unseen_share:.1%}" if training_answers and split != "train" else None,
             }
@@ -35,12 +33,18 @@ def summarize_splits(title: str, splits: Splits, published: dict[str, int], note
     return "\n".join([f"Data: {title}", table, *notes, *overlaps])
 
 
+def _collect_values(records: Iterable[Record], field: str) -> set[str]:
+    if field == "images":
+        return {source.pixel_hash for record in records for source in record.sources} - {""}
+    return {getattr(record, field) for record in records} - {""}
+
+
 def describe_overlaps(splits: Splits, **other_fields: str) -> Iterator[str]:
     """One line for each pair of splits that shares patients, images or a value of `other_fields` (name=label)."""
     for later, earlier in ((later, earlier) for later, names in EARLIER_SPLITS.items() for earlier in names):
         shared = []
-        for field, label in (IDENTITY_FIELDS | other_fields).items():
-            own, other = ({getattr(r, field) for r in splits.get(name, [])} - {""} for name in (later, earlier))
+        for field, label in ({"patient": "patients", "images": "images"} | other_fields).items():
+            own, other = (_collect_values(splits.get(name, []), field) for name in (later, earlier))
             if own & other:
                 shared.append(f"{len(own & other):,} of its {len(own):,} {label}")
         if shared:

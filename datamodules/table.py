@@ -33,6 +33,7 @@ class Table(VQADataModule):
         root: The directory that image paths are relative to. By default, the table's own directory.
         columns: The table's column for each field, such as {image: file, answer: label}. Null means that the
             field has no column, as in {patient: null}. For a file without a header, give positions from 1.
+            For several images, list their columns in order, as in {image: [frontal, lateral]}.
         test_share: Share of the rows held out for testing when the table has no split column.
         train_table: The training file, when each split has its own file. Replaces table.
         val_table: The validation file, when each split has its own file.
@@ -55,7 +56,7 @@ class Table(VQADataModule):
         self,
         table: str | None = None,
         root: str | None = None,
-        columns: dict[str, int | str | None] | None = None,
+        columns: dict[str, int | str | list[int | str] | None] | None = None,
         test_share: float = 0.2,
         train_table: str | None = None,
         val_table: str | None = None,

@@ -33,16 +33,30 @@ MISSING_COLUMN_HINT = (
 
 
 class ColumnMapping:
-    """The `columns` setting of `Table`: for a field, a column name, a position, or None for no column."""
+    """The `columns` setting of `Table`: for a field, a column name, a position, or None for no column.
 
-    def __init__(self, columns: Mapping[str, str | int | None]) -> None:
-        columns = {normalize_column_name(name): column for name, column in columns.items()}
+    Attributes:
+        lists_image_columns: Whether `image` is a list, which states that no other column is to be read as images.
+        image_fields: `image`, and a numbered field for each further column of that list.
+    """
+
+    def __init__(self, setting: Mapping[str, str | int | list[int | str] | None]) -> None:
+        setting = {normalize_column_name(name): column for name, column in setting.items()}
+        columns = {name: column for name, column in setting.items() if not isinstance(column, list)}
+        images = listed if isinstance(listed := setting.get("image"), list) else []
+        require(
+            len(columns) + bool(images) == len(setting) and len({*map(normalize_column_name, images)}) == len(images),
+            f"--data.columns takes a list only for image, of one or more distinct columns, but it is {setting}.",
+        )
+        self.lists_image_columns = bool(images)
+        self.image_fields = ["image", *(f"image_{number}" for number in range(2, len(images) + 1))]
+        columns |= zip(self.image_fields, images, strict=False)
         self.positions = {name: column for name, column in columns.items() if isinstance(column, int)}
         # A column that is given by position takes the field's name.
         self.explicit_columns = {
             name: name if name in self.positions else normalize_column_name(column) for name, column in columns.items()
         }
-        unknown = sorted(columns.keys() - FIELD_COLUMNS.keys() - self.positions.keys())
+        unknown = sorted(columns.keys() - FIELD_COLUMNS.keys() - self.positions.keys() - {*self.image_fields})
         require(not unknown, f"--data.columns cannot map {format_columns(unknown)}, only {', '.join(FIELD_COLUMNS)}.")
         for name in REQUIRED_FIELDS:
             require(self.explicit_columns.get(name, name), f"--data.columns maps {name} to null, but it is required.")
@@ -60,10 +74,11 @@ class ColumnMapping:
         required_columns = [
             (explicit[name],) if name in explicit else FIELD_COLUMNS[name]
             for name in dict.fromkeys(required_fields)
-            if explicit.get(name, name)
+            if explicit.get(name, name) and name not in self.image_fields[1:]
         ]
         non_empty_columns = ("split", "patient", "patient_id", "id")
-        return Schema(required_columns, self.positions, non_empty_columns, MISSING_COLUMN_HINT, label_columns)
+        sparse_columns = [*label_columns, *(explicit[name] for name in self.image_fields[1:])]
+        return Schema(required_columns, self.positions, non_empty_columns, MISSING_COLUMN_HINT, sparse_columns)
 
     def resolve_columns(self, columns: Collection[str]) -> dict[str, str]:
         """Return the column of each field in a table with `columns`. A field without one is omitted."""

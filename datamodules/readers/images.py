@@ -5,7 +5,7 @@ import filecmp
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -13,8 +13,10 @@ from urllib.parse import unquote
 
 from dci_lightning.datamodules.readers.columns import FIELD_COLUMNS
 from dci_lightning.datamodules.readers.lists import parse_list
-from dci_lightning.datamodules.readers.schema import InvalidCell, Row, RowError, format_columns
+from dci_lightning.datamodules.readers.schema import InvalidCell, Row, RowError, convert_to_text, format_columns
 from dci_lightning.imaging.embedded import store_embedded_image
+from dci_lightning.imaging.limits import MAX_IMAGE_COUNT
+from dci_lightning.imaging.volumes import is_series_directory
 from dci_lightning.utils.errors import UserError, quote_cell, summarize_items
 
 IMAGE_SUFFIXES = frozenset([".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".dcm", ".dicom"])
@@ -27,11 +29,20 @@ _BASE64_START = re.compile(
 _URL = re.compile(r"(?:https?|ftp|s3|gs)://([^?#]*)", re.IGNORECASE)
 
 
+def list_cell_items(cell: object) -> list[object]:
+    return cell if isinstance(cell, list) else [cell]
+
+
 def extract_embedded_image(cell: object) -> object:
-    """Write an embedded image to the cache and return its `Path`. Any other cell is returned as text or unchanged."""
+    """Write an embedded image to the cache and return its `Path`. Any other cell is returned as text or unchanged.
+
+    A cell with several images gives a list.
+    """
     if (items := parse_list(cell)) is not None:
+        if len(items) > MAX_IMAGE_COUNT:
+            return InvalidCell(f"is a list of {len(items):,}, over the limit of {MAX_IMAGE_COUNT} images")
         if len(items) > 1:
-            return InvalidCell(f"is a list of {len(items)}, but a question must have one image")
+            return [*map(extract_embedded_image, items)]
         cell = items[0] if items else None
     if isinstance(cell, dict):
         if not (keys := [key for key in ("bytes", "path", *FIELD_COLUMNS["image"], "url") if key in cell]):
@@ -56,7 +67,7 @@ def extract_embedded_image(cell: object) -> object:
 def resolve_index_references(rows: Iterable[Row], column: str) -> None:
     """In a VLMEvalKit table, an image cell may hold the `index` of the row in which the image is embedded."""
     rows = [row for row in rows if "index" in row.cells]
-    images = {str(row.cells["index"]): cell for row in rows if isinstance(cell := row.cells.get(column), Path)}
+    images = {str(row.cells["index"]): cell for row in rows if isinstance(cell := row.cells.get(column), Path | list)}
     for row in rows:
         if isinstance(cell := row.cells.get(column), str) and cell in images:
             row.cells[column] = images[cell]
@@ -84,9 +95,23 @@ class ImageResolver:
         self._url_by_path: dict[Path, str] = {}
 
     def resolve_image(self, row: Row, column: str) -> Path:
-        if isinstance(cell := row.cells.get(column), Path):
+        return self.resolve_cell(row.cells.get(column), column, row.origin)
+
+    def resolve_images(self, row: Row, columns: Sequence[str]) -> list[Path]:
+        """Only the last images may be absent, as a model tells images apart by their index."""
+        cells = [(item, column) for column in columns for item in list_cell_items(row.cells.get(column))]
+        is_present = [isinstance(item, Path) or bool(convert_to_text(item, column)) for item, column in cells]
+        if not all(is_present[: (count := sum(is_present))]):
+            raise RowError(
+                f"an image in {format_columns([cells[is_present.index(False)][1]])} is empty, but a later one is not; "
+                "list the images that may be absent last"
+            )
+        return [self.resolve_cell(*pair) for pair in cells[: count or 1]]
+
+    def resolve_cell(self, cell: object, column: str, origin: str = "") -> Path:
+        if isinstance(cell, Path):
             return cell
-        text = row.get_text(column)
+        text = convert_to_text(cell, column, origin)
         if text not in self._paths:
             if not text or "\0" in text:
                 raise RowError("the image path has a null character" if text else "the image is empty")
@@ -105,7 +130,7 @@ class ImageResolver:
         if path.parent not in self._directory_indices:
             self._directory_indices[path.parent] = _index_images(path.parent.glob("*"))
         matches = self._directory_indices[path.parent].get(path.name)
-        if not matches and path.parent == self.root:
+        if not matches and path.parent == self.root and not is_series_directory(path):
             matches = self._recursive_index.get(path.name)
         return self._get_only_match(text, matches) if matches else path
 

@@ -179,7 +179,7 @@ def _create_question(record: Record, finding: str, question: str, answer: str) -
 def mark_findings(records: Sequence[Record]) -> None:
     """In a table of only yes/no answers, a question that is asked about many images is a finding."""
     if all(is_yes_or_no(record.answer) for record in records):
-        counts = Counter(question for question, _ in {(normalize_text(r.question), r.image) for r in records})
+        counts = Counter(question for question, _ in {(normalize_text(r.question), r.sources) for r in records})
         for record in records:
             if counts[question := normalize_text(record.question)] >= MIN_FINDING_IMAGES:
                 record.finding = question

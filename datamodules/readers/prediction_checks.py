@@ -8,6 +8,7 @@ from pathlib import PureWindowsPath
 
 from dci_lightning.data.answers import normalize_text
 from dci_lightning.data.records import Record
+from dci_lightning.datamodules.readers.lists import parse_list
 from dci_lightning.datamodules.readers.schema import Row, RowError
 from dci_lightning.utils.errors import quote_cell
 
@@ -50,10 +51,14 @@ class JoinValidator:
         for column in IMAGE_COLUMNS:
             if not (text := _get_optional_text(row, column)):
                 continue
-            # Images may have been moved or renamed, so only a path that matches another record's better is wrong.
-            suffix = next((suffix for suffix in _list_path_suffixes(text) if suffix in self._image_suffixes), None)
-            if suffix and suffix not in _list_path_suffixes(str(record.image)):
-                return f"the {column} {quote_cell(text)}, but the image {quote_cell(record.image.name)}"
+            names = [*map(_join_strings, parse_list(row.cells[column]) or [text])]
+            if len(names) != len(record.sources):
+                return f"{len(names):,} image(s) in the {column}, but {len(record.sources):,}"
+            for name, source in zip(names, record.sources, strict=True):
+                # Images may have been moved or renamed, so only a path that matches another image's better is wrong.
+                suffix = next((suffix for suffix in _list_path_suffixes(name) if suffix in self._image_suffixes), None)
+                if suffix and suffix not in _list_path_suffixes(str(source.path)):
+                    return f"the {column} {quote_cell(name)}, but the image {quote_cell(source.path.name)}"
         return None
 
     def _find_questions(self, text: str) -> set[Tokens]:
@@ -80,9 +85,8 @@ class JoinValidator:
 
     @cached_property
     def _image_suffixes(self) -> set[Tokens]:
-        return {
-            suffix for path in {str(record.image) for record in self.records} for suffix in _list_path_suffixes(path)
-        }
+        paths = {str(source.path) for record in self.records for source in record.sources}
+        return {suffix for path in paths for suffix in _list_path_suffixes(path)}
 
 
 def _get_optional_text(row: Row, column: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 from dci_lightning.data.answers import normalize_text
@@ -11,18 +12,18 @@ from dci_lightning.data.records import Record
 from dci_lightning.datamodules.readers import answers
 from dci_lightning.datamodules.readers.boxes import read_boxes
 from dci_lightning.datamodules.readers.columns import FIELD_COLUMNS, ColumnMapping
-from dci_lightning.datamodules.readers.images import ImageResolver, extract_embedded_image, resolve_index_references
+from dci_lightning.datamodules.readers.image_columns import check_unused_image_columns
+from dci_lightning.datamodules.readers.images import ImageResolver, extract_embedded_image, list_cell_items, resolve_index_references
 from dci_lightning.datamodules.readers.labels import LabelCell, LabelReader
 from dci_lightning.datamodules.readers.lists import expand_conversations, remove_image_tags
 from dci_lightning.datamodules.readers.metadata import select_metadata, validate_columns
 from dci_lightning.datamodules.readers.path_patients import find_path_patients
 from dci_lightning.datamodules.readers.patients import canonicalize_patient, check_unused_columns
-from dci_lightning.datamodules.readers.schema import InvalidCell, Row, RowError, normalize_column_name
+from dci_lightning.datamodules.readers.schema import BINARY_CELL, Row, RowError, normalize_column_name
 from dci_lightning.datamodules.readers.split_column import find_split_column, parse_split
 from dci_lightning.utils.errors import quote_cell, raise_if_problems, require, summarize_items
 
 DITTO_MARKS = frozenset(['"', "''", "”", "〃"])
-BINARY_CELL = InvalidCell("is binary data, not text")
 # The key of a field that has no column. Header cells cannot have it, because they are stripped.
 NO_COLUMN = " "
 # Without a patient, a split at least keeps the images of one lesion together.
@@ -93,7 +94,8 @@ class RecordReader:
         prefer_letter = bool(choice_columns) and 2 * sum(
             is_choice_letter(str(row.cells.get(fields["answer"])).strip()) for row in rows
         ) > len(rows)
-        resolver = ImageResolver(self.root or directory, (row.cells.get(fields["image"]) for row in rows))
+        image_cells = (row.cells.get(column) for row in rows for column in self._get_image_columns(fields))
+        resolver = ImageResolver(self.root or directory, chain.from_iterable(map(list_cell_items, image_cells)))
         valid_rows, records = [], []
         for row in rows:
             self._row_count += 1
@@ -113,6 +115,10 @@ class RecordReader:
             self.notes.append(
                 "No image of {} is at its stated path. {} is read from {}.".format(source, *resolver.relocation)
             )
+        if not self.mapping.lists_image_columns:
+            other_columns = [c for c in columns if c not in {*fields.values(), *choice_columns, *label_columns}]
+            pairs = list(zip(valid_rows, records, strict=True))
+            check_unused_image_columns(source, pairs, other_columns, fields["image"], resolver)
         if records and self.require_answers and "patient" not in self.mapping.explicit_columns:
             has_patient_column = any(record.patient for record in records)
             if self.patient_pattern or not has_patient_column:
@@ -121,8 +127,12 @@ class RecordReader:
             groups = [record.patient or record.image for record in records]
             check_unused_columns(source, valid_rows, groups, unused_columns, has_patient_column)
 
+    def _get_image_columns(self, fields: dict[str, str]) -> list[str]:
+        return [fields.get(name, NO_COLUMN) for name in self.mapping.image_fields]
+
     def _infer_patients(self, source: str, rows: Sequence[Row], records: Sequence[Record], image_column: str) -> None:
-        paths = [cell if isinstance(cell := row.cells.get(image_column), str) else "" for row in rows]
+        cells = (list_cell_items(row.cells.get(image_column))[0] for row in rows)
+        paths = [cell if isinstance(cell, str) else "" for cell in cells]
         if patients := find_path_patients(source, paths, self.patient_pattern):
             self.notes.append(f"The patients of {source} are read from its image paths.")
         elif all(patients := [canonicalize_patient(row.get_text(LESION_COLUMN)) for row in rows]):
@@ -164,14 +174,14 @@ class RecordReader:
         """Return the rows and their columns. Embedded images go to the cache row by row, to bound memory."""
         loaded_rows = []
         columns: dict[str, None] = {}
-        image_column = NO_COLUMN
+        image_columns: list[str] = []
         for row in expand_conversations(rows):
             cells = row.cells
             if not cells.keys() <= columns.keys():
                 columns |= dict.fromkeys(cells)
-                image_column = self.mapping.resolve_columns(columns).get("image", NO_COLUMN)
-            if not row.problem and image_column in cells:
-                cells[image_column] = extract_embedded_image(cells[image_column])
+                image_columns = self._get_image_columns(self.mapping.resolve_columns(columns))
+            if not row.problem:
+                cells |= {column: extract_embedded_image(cells[column]) for column in image_columns if column in cells}
             for column, cell in cells.items():
                 if type(cell) is not str and (isinstance(cell, bytes) or (isinstance(cell, dict) and "bytes" in cell)):
                     cells[column] = BINARY_CELL
@@ -201,7 +211,8 @@ class RecordReader:
     ) -> Record:
         if row.problem:
             raise RowError(row.problem)
-        image, question, accepted = resolver.resolve_image(row, fields["image"]), "", []
+        image, *further_images = resolver.resolve_images(row, self._get_image_columns(fields))
+        question, accepted = "", []
         if not self.labels:
             question = remove_image_tags(row.get_text(fields["question"]))
             accepted = answers.read_answers(row, fields["answer"], self.answer_separator, self.answer_lists)
@@ -228,6 +239,7 @@ class RecordReader:
             boxes=() if fields["box"] == NO_COLUMN else read_boxes(row, fields["box"]),
             alternative_answers=tuple(alternatives),
             choices=choices,
+            further_images=tuple(further_images),
         )
         for name in (*self.group_columns, *self.confounder_columns):
             column = name if fields.get(name, NO_COLUMN) == NO_COLUMN else fields[name]

@@ -69,6 +69,9 @@ class InvalidCell:
     reason: str
 
 
+BINARY_CELL = InvalidCell("is binary data, not text")
+
+
 @dataclass(slots=True)
 class Row:
     """One row of a table.

@@ -30,6 +30,6 @@ def export_splits(output: str, data_options: list[str]) -> None:
 
 
 def _describe_question(record: Record) -> dict[str, object]:
-    fields = describe_record(record) | {"image": str(record.image.absolute()), "metadata": record.metadata}
-    del fields["image_hash"]
-    return fields
+    paths = [str(source.path.absolute()) for source in record.sources]
+    fields = describe_record(record) | {"image": paths if len(paths) > 1 else paths[0], "metadata": record.metadata}
+    return {name: value for name, value in fields.items() if name not in ("image_hash", "image_hashes")}

@@ -1,7 +1,8 @@
 """The minimum number of patients behind anything that is published about training or test data."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from dci_lightning.data.records import Record
 
@@ -9,8 +10,19 @@ MIN_PATIENT_COUNT = 5
 
 
 def get_patient_key(record: Record) -> str:
-    """Without a patient identifier, each distinct image counts as one patient."""
-    return record.patient or record.pixel_hash or record.image_hash or str(record.image)
+    """Without a patient identifier, each distinct image, or cluster of linked images, counts as one patient."""
+    return record.patient or record.cluster or record.pixel_hash or record.image_hash or str(record.image)
+
+
+def separate_images(records: Iterable[Record]) -> Iterator[Record]:
+    """Yield a one-image record for each image of each record. Those of one record have one patient."""
+    for record in records:
+        if not record.references:
+            yield record
+            continue
+        for image in record.images:
+            (separated := replace(record, patient=get_patient_key(record))).set_sources([image])
+            yield separated
 
 
 def group_patients(records: Iterable[Record], extract_keys: Callable[[Record], Iterable[str]]) -> dict[str, set[str]]:

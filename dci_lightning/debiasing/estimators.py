@@ -157,7 +157,8 @@ class LastLayerRetraining(Estimator):
         return progress >= 1 - RETRAINING_SHARE
 
     def adjust_loss(self, batch: ScoredBatch) -> Tensor:
-        is_held_out = torch.tensor([int(r.image_hash, 16) % HELD_OUT_IMAGE_INTERVAL == 0 for r in batch.records])
+        hashes = [record.cluster or record.image_hash for record in batch.records]
+        is_held_out = torch.tensor([int(value, 16) % HELD_OUT_IMAGE_INTERVAL == 0 for value in hashes])
         is_retraining = self.trains_only_decoder(batch.progress)
         weights = is_held_out * self.get_weights(batch.records) if is_retraining else ~is_held_out
         return (weights.to(batch.logits.device) * batch.get_losses(batch.logits)).mean()

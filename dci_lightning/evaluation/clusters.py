@@ -12,16 +12,19 @@ from dci_lightning.data.records import Record
 def get_cluster_names(records: Sequence[Record]) -> list[str]:
     """Return each record's cluster. Records that share a patient or an image, transitively, share a cluster.
 
-    A cluster is named by its smallest `image_hash`, so the name reveals nothing about a patient identifier.
+    A cluster is named by its images' smallest file hash, so the name reveals nothing about a patient identifier.
     A record without hashes is identified by its image path.
     """
-    images = [record.image_hash or str(record.image) for record in records]
-    nodes = {("image", image): index for index, image in enumerate(sorted(set(images)))}
+    sources = [[(source.file_hash or str(source.path), source.pixel_hash) for source in r.sources] for r in records]
+    images = [pairs[0][0] for pairs in sources]
+    names_in_order = sorted({image for pairs in sources for image, _ in pairs})
+    nodes = {("image", image): index for index, image in enumerate(names_in_order)}
     edges = [
         (nodes["image", image], nodes.setdefault(key, len(nodes)))
-        for image, record in zip(images, records, strict=True)
-        for key in (("patient", record.patient), ("pixels", record.pixel_hash))
-        if key[1]
+        for first, pairs, record in zip(images, sources, records, strict=True)
+        for image, pixel_hash in pairs
+        for key in (("patient", record.patient), ("pixels", pixel_hash), ("image", first))
+        if key[1] and key != ("image", image)
     ]
     if not edges:
         return images

@@ -34,7 +34,8 @@ def find_leaks(train: Sequence[Record], test: Sequence[Record]) -> dict[str, Any
     for record in train:
         index, answer = question_indices[normalize_text(record.question)], normalize_text(record.answer)
         answer_counts[index][answer] += 1
-        pairs_by_image[record.pixel_hash].append((index, answer))
+        for source in record.sources:
+            pairs_by_image[source.pixel_hash].append((index, answer))
     near_duplicates = find_near_duplicates(train, test)
 
     counts: Counter[str] = Counter()
@@ -46,7 +47,8 @@ def find_leaks(train: Sequence[Record], test: Sequence[Record]) -> dict[str, Any
             prior_answer = answer_counts[similarity.argmax() if exact_index is None else exact_index].most_common(1)[0][
                 0
             ]
-            pairs = [pair for image in near_duplicates[record.pixel_hash] for pair in pairs_by_image[image]]
+            matches = [image for source in record.sources for image in near_duplicates[source.pixel_hash]]
+            pairs = [pair for image in matches for pair in pairs_by_image[image]]
             lookup_answer = max(pairs, key=lambda pair: similarity[pair[0]])[1] if pairs else prior_answer
             is_prior_correct, is_lookup_correct = is_correct(record, prior_answer), is_correct(record, lookup_answer)
             conditions = {
@@ -93,7 +95,9 @@ def find_near_duplicates(train: Sequence[Record], test: Sequence[Record]) -> dic
 
 
 def _embed_thumbnails(records: Sequence[Record]) -> tuple[list[str], Tensor]:
-    images = {record.pixel_hash: record for record in records}
-    thumbnails, _ = load_thumbnails({record.image_hash: record.image for record in images.values()})
-    pixels = torch.stack([thumbnails[record.image_hash]["grey"].flatten() for record in images.values()]).float()
+    """A volume is represented by its middle slice."""
+    sources = (source for record in records for source in record.sources)
+    images = {s.pixel_hash: s.slices[len(s.slices) // 2] if s.slices else s for s in sources}
+    thumbnails, _ = load_thumbnails({image.file_hash: image.path for image in images.values()})
+    pixels = torch.stack([thumbnails[image.file_hash]["grey"].flatten() for image in images.values()]).float()
     return list(images), F.normalize(pixels - pixels.mean(1, keepdim=True))

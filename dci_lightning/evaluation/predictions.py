@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dci_lightning.data.records import Record
+from dci_lightning.data.records import ImageReference, Record
 from dci_lightning.evaluation.clusters import get_cluster_names
 from dci_lightning.evaluation.result_files import format_jsonl
 from dci_lightning.evaluation.scoring import score_predictions
@@ -37,10 +37,11 @@ def describe_record(record: Record) -> dict[str, Any]:
         "metadata": record.metadata,
         "finding": record.finding,
         "is_negated": record.is_negated,
+        "image_hashes": [source.file_hash for source in record.references],
     }
     return {
         "id": record.id,
-        "image": str(record.image),
+        "image": [str(source.path) for source in record.sources] if record.further_images else str(record.image),
         "image_hash": record.image_hash,
         "question": record.question,
         "answer": record.answer,
@@ -91,8 +92,11 @@ def read_predictions(path: Path) -> Predictions:
 
 
 def _rebuild_record(row: dict[str, Any], origin: str) -> Record:
+    image, *further_images = paths = [*map(Path, row["image"] if isinstance(row["image"], list) else [row["image"]])]
     return Record(
-        image=Path(row["image"]),
+        image=image,
+        further_images=tuple(further_images),
+        references=tuple(map(ImageReference, paths, map(_require_text, row.get("image_hashes") or ()))),
         origin=origin,
         patient=_require_text(row.get("cluster") or ""),
         metadata={column: _require_text(value) for column, value in (row.get("metadata") or {}).items()},

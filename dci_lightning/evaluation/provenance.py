@@ -159,18 +159,18 @@ def check_overlap(provenance: Provenance, data: RecordSource, split: str) -> Ove
         if reason := _explain_unchecked_patients(stage, provenance, records):
             not_checked.append(f"Patients were not compared with {stage.data}: {reason}.")
 
-    def has_image(record: Record, hashes: set[str]) -> bool:
-        return record.pixel_hash in hashes or record.image_hash in hashes
+    def find_images(record: Record, hashes: set[str]) -> list[str]:
+        return [image.pixel_hash for image in record.sources if image.pixel_hash in hashes or image.file_hash in hashes]
 
     rows = list(zip(records, _hash_patients(records), strict=True))
     overlap = Overlap(
-        images=len({record.pixel_hash for record in records if has_image(record, seen_images)}),
+        images=len({image for record in records for image in find_images(record, seen_images)}),
         patients=len({patient for _, patient in rows} & seen_patients),
-        questions=sum(has_image(record, seen_images) or patient in seen_patients for record, patient in rows),
+        questions=sum(bool(find_images(r, seen_images)) or patient in seen_patients for r, patient in rows),
         not_checked=not_checked,
         is_measured=bool(provenance.stages),
     )
-    refused = [record for record, patient in rows if has_image(record, unintended_images) or patient in seen_patients]
+    refused = [r for r, patient in rows if find_images(r, unintended_images) or patient in seen_patients]
     require(
         data.allow_overlap or not refused,
         f"{len(refused):,} of the {len(records):,} {split} questions of {data.title} overlap the data that the "
@@ -228,5 +228,6 @@ def _hash_patients(records: Iterable[Record]) -> list[str]:
 def _fingerprint_images(records: Iterable[Record]) -> list[ImageFingerprint]:
     questions = defaultdict(list)
     for record in records:
-        questions[record.pixel_hash, record.image_hash].append((record.question, record.answer))
+        for source in record.sources:
+            questions[source.pixel_hash, source.file_hash].append((record.question, record.answer))
     return [ImageFingerprint(*hashes, compute_hash(sorted(pairs))) for hashes, pairs in sorted(questions.items())]

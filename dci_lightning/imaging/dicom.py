@@ -4,7 +4,9 @@ import io
 import logging
 import warnings
 import zlib
-from typing import BinaryIO
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from pydicom import Dataset, dcmread, uid
@@ -39,30 +41,57 @@ logging.getLogger("pydicom").setLevel(logging.CRITICAL + 1)
 dicom_codecs.register_plugin()
 
 
-def decode_dicom(file: BinaryIO) -> np.ndarray:
-    """Return uint8 (H, W) or (H, W, 3)."""
-    warnings.filterwarnings("ignore", module="pydicom")
-    problem = "is a DICOM file with a damaged header"
+class Frame(NamedTuple):
+    """The stored values of one frame, (H, W) or (H, W, 3)."""
+
+    values: np.ndarray
+    dataset: Dataset
+    frame_index: int
+
+
+@contextmanager
+def convert_errors(problem: str) -> Iterator[None]:
+    """Replace any exception but a UserError with one that states `problem`."""
     try:
-        dataset = _read_dataset(file)
-        transfer_syntax = _resolve_transfer_syntax(dataset)
-        _validate_dataset(dataset, transfer_syntax)
-        problem = f"is a DICOM file whose pixel data ({_format_syntax(transfer_syntax)}) is damaged or mislabeled"
-        plugin = dicom_codecs.PLUGIN_NAME if dicom_codecs.is_available(transfer_syntax) else ""
-        values = _decode_samples(dataset, plugin)
-        # pydicom also returns frames that NumberOfFrames does not declare.
-        check_frame_count(values.size // (dataset.Rows * dataset.Columns * dataset.SamplesPerPixel))
-        problem = "is a DICOM file with an invalid rescale, window, padding or lookup table attribute"
-        return _render_pixels(values, dataset)
+        yield
     except UserError:
         raise
     except Exception:
-        pass
-    # Raised outside the handler, so that pydicom's exception is not attached as its context.
-    raise UserError(f"{problem}; {EXPORT_HINT}")
+        try:
+            raise UserError(f"{problem}; {EXPORT_HINT}") from None
+        except UserError as error:
+            # `from None` only hides pydicom's exception. A bare `raise` does not attach it again.
+            error.__context__ = None
+            raise
 
 
-def _read_dataset(file: BinaryIO) -> Dataset:
+def decode_dicom(file: BinaryIO) -> np.ndarray:
+    """Return uint8 (H, W) or (H, W, 3)."""
+    with convert_errors("is a DICOM file with a damaged header"):
+        frame = decode_frame(read_dicom(file))
+    return render_frames([frame])
+
+
+def count_frames(dataset: Dataset) -> int:
+    return int(dataset.get("NumberOfFrames") or 1)
+
+
+def decode_frame(dataset: Dataset, index: int | None = None) -> Frame:
+    """Without `index`, the data set must have one frame."""
+    transfer_syntax = _resolve_transfer_syntax(dataset)
+    _validate_dataset(dataset, transfer_syntax)
+    check_frame_count(count_frames(dataset) if index is None else 1)
+    syntax_name = _format_syntax(transfer_syntax)
+    with convert_errors(f"is a DICOM file whose pixel data ({syntax_name}) is damaged or mislabeled"):
+        plugin = dicom_codecs.PLUGIN_NAME if dicom_codecs.is_available(transfer_syntax) else ""
+        values = _decode_samples(dataset, plugin, index)
+        # pydicom also returns frames that NumberOfFrames does not declare.
+        check_frame_count(values.size // (dataset.Rows * dataset.Columns * dataset.SamplesPerPixel))
+    return Frame(values, dataset, index or 0)
+
+
+def read_dicom(file: BinaryIO, stop_before_pixels: bool = False) -> Dataset:
+    warnings.filterwarnings("ignore", module="pydicom")
     if file.read(4) == b"DICM":  # The prefix without its preamble.
         file = io.BytesIO(file.read())
     file.seek(0)
@@ -73,7 +102,7 @@ def _read_dataset(file: BinaryIO) -> Dataset:
         size = len(zlib.decompressobj(-zlib.MAX_WBITS).decompress(file.read(), MAX_FILE_BYTES + 1))
         require(size <= MAX_FILE_BYTES, f"is over the limit of {MAX_FILE_BYTES:,} bytes when inflated")
     file.seek(0)
-    return dcmread(file, force=True)
+    return dcmread(file, stop_before_pixels=stop_before_pixels, force=True)
 
 
 def _resolve_transfer_syntax(dataset: Dataset) -> uid.UID:
@@ -107,23 +136,26 @@ def _validate_dataset(dataset: Dataset, transfer_syntax: uid.UID) -> None:
         "is a DICOM file without pixel data (a report, a DICOMDIR or a truncated file); use an image of the series",
     )
     check_dimensions(dataset.Columns, dataset.Rows)
-    check_frame_count(int(dataset.get("NumberOfFrames") or 1))
 
 
-def _decode_samples(dataset: Dataset, plugin: str) -> np.ndarray:
+def _decode_samples(dataset: Dataset, plugin: str, index: int | None) -> np.ndarray:
     """pydicom ignores HighBit, and keeps the low BitsStored bits of each sample."""
     bit_depth, high_bit = dataset.get("BitsStored"), dataset.get("HighBit")
     if bit_depth and high_bit and bit_depth <= high_bit < dataset.BitsAllocated:
         shift = high_bit + 1 - bit_depth
-        values = pixel_array(dataset, decoding_plugin=plugin, bits_stored=high_bit + 1)
+        values = pixel_array(dataset, index=index, decoding_plugin=plugin, bits_stored=high_bit + 1)
         # Some writers set HighBit from BitsAllocated, although the samples are in the low bits.
         high_bits = values >> bit_depth
         if ((high_bits > 0) | (high_bits < -1)).any() or not (values % 2**shift).any():
             return values >> shift
-    return pixel_array(dataset, decoding_plugin=plugin)
+    return pixel_array(dataset, index=index, decoding_plugin=plugin)
 
 
-def _render_pixels(values: np.ndarray, dataset: Dataset) -> np.ndarray:
+@convert_errors("is a DICOM file with an invalid rescale, window, padding or lookup table attribute")
+def render_frames(frames: Sequence[Frame]) -> np.ndarray:
+    """Return the frames below each other as uint8. Each has its own rescale, and all have the middle one's window."""
+    _, dataset, index = frames[len(frames) // 2]
+    values = _concatenate_rows([frame.values for frame in frames])
     bit_depth = dataset.get("BitsStored") or dataset.BitsAllocated
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         colors = apply_color_lut(values, dataset)[..., :3]
@@ -132,12 +164,14 @@ def _render_pixels(values: np.ndarray, dataset: Dataset) -> np.ndarray:
     if values.ndim == 3:
         return scale_samples(values, bit_depth)
     is_valid = _find_unpadded_pixels(values, dataset)
-    modality = _get_frame_attributes(dataset, "PixelValueTransformationSequence")
-    pixels = _apply_voi(_apply_modality(values, modality), _get_frame_attributes(dataset, "FrameVOILUTSequence"))
+    modalities = [get_frame_attributes(f.dataset, "PixelValueTransformationSequence", f.frame_index) for f in frames]
+    rescaled = _concatenate_rows([_apply_modality(f.values, item) for f, item in zip(frames, modalities, strict=True)])
+    pixels = _apply_voi(rescaled, get_frame_attributes(dataset, "FrameVOILUTSequence", index))
     if pixels is None:
-        # Without a window, an increasing linear rescale does not change the result.
-        if modality.get("ModalityLUTSequence") or (modality.get("RescaleSlope") or 1) < 0:
-            pixels = scale_robustly(_apply_modality(values, modality), is_valid)
+        # Without a window, one increasing linear rescale does not change the result.
+        rescales = {(item.get("RescaleSlope") or 1, item.get("RescaleIntercept") or 0) for item in modalities}
+        if len(rescales) > 1 or modalities[0].get("ModalityLUTSequence") or min(rescales)[0] < 0:
+            pixels = scale_robustly(rescaled, is_valid)
         else:
             pixels = scale_samples(values, bit_depth, is_valid)
     pixels = _create_presentation_table(dataset)[pixels]
@@ -146,10 +180,15 @@ def _render_pixels(values: np.ndarray, dataset: Dataset) -> np.ndarray:
     return pixels
 
 
-def _get_frame_attributes(dataset: Dataset, macro_keyword: str) -> Dataset:
+def _concatenate_rows(arrays: list[np.ndarray]) -> np.ndarray:
+    """A single array, which may have `MAX_PIXELS`, is not copied."""
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def get_frame_attributes(dataset: Dataset, macro_keyword: str, frame_index: int) -> Dataset:
     """Return the item of a functional group macro, or `dataset` for a file that has none."""
-    for groups_keyword in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
-        if (groups := dataset.get(groups_keyword)) and (items := groups[0].get(macro_keyword)):
+    for keyword, index in (("PerFrameFunctionalGroupsSequence", frame_index), ("SharedFunctionalGroupsSequence", 0)):
+        if (groups := dataset.get(keyword)) and (items := groups[index].get(macro_keyword)):
             items[0].file_meta = dataset.file_meta  # The byte order of lookup tables.
             return items[0]
     return dataset

@@ -1,5 +1,6 @@
 """Convert an image file, PIL image, array or tensor to 8-bit RGB, for training and inference alike."""
 
+import hashlib
 import os
 import re
 import sys
@@ -78,6 +79,11 @@ def open_image_file(path: Path) -> BinaryIO:
         return path.open("rb")
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def hash_image_file(path: Path) -> str:
+    with open_image_file(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]  # type: ignore[call-overload]
 
 
 def decode_image(file: BinaryIO) -> Image.Image:

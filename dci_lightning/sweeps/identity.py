@@ -30,12 +30,14 @@ IGNORED_TRAINER_SETTINGS = (
     *("logger", "log_every_n_steps", "enable_autolog_hparams", "enable_progress_bar", "enable_model_summary"),
     "profiler",
 )
-# The hash of the splits covers the effect of `columns` and `sources` on training.
-IGNORED_DATA_SETTINGS = (*REPORTING_DATA_SETTINGS, "columns", "sources")
+# The hash of the splits covers the effect of `columns`, `sources` and `slice_count` on training.
+IGNORED_DATA_SETTINGS = (*REPORTING_DATA_SETTINGS, "columns", "sources", "slice_count")
 # `patient` and `wording_group` affect training only through the splits.
 IGNORED_RECORD_FIELDS = (
     *("id", "image", "origin", "patient", "wording_group"),
     *("answer_type", "question_type", "subset", "metadata"),
+    # `image_hash` covers every image.
+    *("further_images", "references", "cluster"),
 )
 
 
