@@ -22,7 +22,7 @@ def find_strata(model: VQAModel, train: list[Record], val: list[Record], directo
     """Report any strata, and return them by record id."""
     if len({record.image_hash for record in train}) < MIN_IMAGE_COUNT:
         return {}
-    classifier = discover_strata(train, appearance := Appearance.compute(model.iterate_image_features(train)))
+    classifier = discover_strata(train, appearance := Appearance.from_records(model, train))
     if classifier is None or not classifier.is_confounder:
         return {}
     names = classifier.assign_strata(appearance, train)
@@ -38,7 +38,7 @@ def find_strata(model: VQAModel, train: list[Record], val: list[Record], directo
             "--data.confounder_columns, or set --model.network.discover_strata true."
         )
     )
-    names += classifier.assign_strata(Appearance.compute(model.iterate_image_features(val)), val) if val else []
+    names += classifier.assign_strata(Appearance.from_records(model, val), val) if val else []
     return dict(zip((record.id for record in train + val), names, strict=True))
 
 
@@ -46,7 +46,12 @@ def _draw_examples(records: Sequence[Record], names: Sequence[str]) -> Image.Ima
     """One row for each stratum. Its images are taken in the order of their hashes, and so at random."""
     canvas = Image.new("RGB", (EXAMPLE_COUNT * EXAMPLE_SIDE, 2 * (EXAMPLE_SIDE + LABEL_HEIGHT)), "white")
     for row, stratum in enumerate(sorted(set(names))):
-        paths = {r.image_hash: r.image for r, name in zip(records, names, strict=True) if name == stratum}
+        paths = {
+            image.file_hash: image.path
+            for r, name in zip(records, names, strict=True)
+            if name == stratum
+            for image in r.images
+        }
         top = row * (EXAMPLE_SIDE + LABEL_HEIGHT)
         ImageDraw.Draw(canvas).text((2, top + 2), f"{stratum}: {len(paths):,} images", "black")
         for column, key in enumerate(sorted(paths)[:EXAMPLE_COUNT]):

@@ -1,6 +1,7 @@
 """Fitting of the detectors with which a model abstains."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -50,7 +51,11 @@ class NoveltyCalibration:
                 with use_float32(model.device):
                     _fit_centroids(detector, encode(model, splits["train"], is_frozen))
                     if "val" in splits:
-                        _fit_threshold(detector, encode(model, splits["val"], is_frozen), encode_probes(model), margin)
+                        features = encode(model, splits["val"], is_frozen)
+                        # A question is novel if any of its images is.
+                        input_count = fmean(r.image_count for r in splits["val"]) if modality == "vision" else 1
+                        quantile = VALIDATION_QUANTILE ** (1 / input_count)
+                        _fit_threshold(detector, features, encode_probes(model), margin, quantile)
         self.is_first_fit = False
 
 
@@ -82,8 +87,8 @@ def _fit_centroids(detector: NoveltyDetector, features: Tensor) -> None:
     detector.centroids.zero_()[:count] = F.normalize(cluster_features(features, count, seed=0))
 
 
-def _fit_threshold(detector: NoveltyDetector, features: Tensor, probes: Tensor, margin: float) -> None:
-    in_distribution_quantile = detector.compute_distances(features).quantile(VALIDATION_QUANTILE)
+def _fit_threshold(detector: NoveltyDetector, features: Tensor, probes: Tensor, margin: float, quantile: float) -> None:
+    in_distribution_quantile = detector.compute_distances(features).quantile(quantile)
     probe_distances = detector.compute_distances(probes)
     # Below the nearest probe, if the encoder separates that from the validation data.
     gap = torch.minimum(

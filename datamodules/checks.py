@@ -12,7 +12,9 @@ from dci_lightning.utils.errors import UserError, raise_if_problems, summarize_i
 MOJIBAKE = re.compile(f"[{bytes(range(0x80, 0x100)).decode('cp1252', 'ignore')}]{{5}}")
 
 
-def check_records(records: Sequence[Record], source: object, problems: Iterable[str] = (), slice_count: int = DEFAULT_SLICE_COUNT) -> None:
+def check_records(
+    records: Sequence[Record], source: object, problems: Iterable[str] = (), slice_count: int = DEFAULT_SLICE_COUNT
+) -> None:
     """Set `image_hash`, `pixel_hash` and `image_size` on each record, or raise one error for all invalid rows.
 
     Args:

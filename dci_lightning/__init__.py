@@ -5,6 +5,7 @@ Axis names in docstrings:
     B  questions in a batch        I  distinct images         Q  distinct question texts
     P  patches of an image         L  tokens of a question    R  regions of an image
     K  entries of a dictionary     A  answers                 d  hidden dimension of the network
+    G  distinct image sequences    N  images of a question
 """
 
 from __future__ import annotations

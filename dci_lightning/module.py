@@ -184,6 +184,9 @@ class DCIModule(LightningModule):
                 self.build(self.data)
             for name in self.settings.loss.extra_terms or ():
                 get_subclass(LossTerm, name)
+            # Before training, and not when the test split is first used.
+            for record in (record for records in self.data.splits.values() for record in records):
+                self.model.require_image_count(record.image_count, record.origin or record.id)
             self.model.require_capacity(self.data.splits)
         self._configure_batches()
 
@@ -196,7 +199,8 @@ class DCIModule(LightningModule):
         self._require_built()
         if split not in self.collators:
             assert self.data is not None
-            self.collators[split] = self.model.create_collator(self.data.get_records(split), augment=split == "train")
+            self.model.check_image_counts(records := self.data.get_records(split))
+            self.collators[split] = self.model.create_collator(records, augment=split == "train")
         return self.collators[split]
 
     def _require_built(self) -> None:

@@ -13,7 +13,12 @@ from dci_lightning.datamodules.readers import answers
 from dci_lightning.datamodules.readers.boxes import read_boxes
 from dci_lightning.datamodules.readers.columns import FIELD_COLUMNS, ColumnMapping
 from dci_lightning.datamodules.readers.image_columns import check_unused_image_columns
-from dci_lightning.datamodules.readers.images import ImageResolver, extract_embedded_image, list_cell_items, resolve_index_references
+from dci_lightning.datamodules.readers.images import (
+    ImageResolver,
+    extract_embedded_image,
+    list_cell_items,
+    resolve_index_references,
+)
 from dci_lightning.datamodules.readers.labels import LabelCell, LabelReader
 from dci_lightning.datamodules.readers.lists import expand_conversations, remove_image_tags
 from dci_lightning.datamodules.readers.metadata import select_metadata, validate_columns

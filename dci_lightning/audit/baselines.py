@@ -14,6 +14,7 @@ from dci_lightning.data.source import RecordSource
 from dci_lightning.evaluation.baselines import Features, predict_kernel_ridge, predict_question_only
 from dci_lightning.evaluation.scoring import score_predictions
 from dci_lightning.models.base import VQAModel
+from dci_lightning.models.base.image_groups import describe_records
 
 BASELINE_NAMES = ("question_only", "kernel_ridge", "weighted_probe")
 GRID_SIZE = 4
@@ -54,5 +55,9 @@ def _extract_features(model: VQAModel, records: Sequence[Record]) -> Features:
         pooled.append(features.pooled_output.cpu())
         grids.append(features.pool_patches(GRID_SIZE).flatten(1).cpu())
     question_indices = np.array([bisect_left(texts, record.question) for record in records])
-    views = [torch.cat(batches).float().numpy() for batches in (pooled, grids)]
-    return Features(model.encode_texts(texts).cpu().numpy(), question_indices, views, image_indices)
+    views = describe_records([torch.cat(batches).float() for batches in (pooled, grids)], records)
+    # Every call must give the same views, although only some records may have a trend.
+    views = [*views, *map(torch.zeros_like, views)][: 4 if model.summary.max_image_count > 1 else 2]
+    return Features(
+        model.encode_texts(texts).cpu().numpy(), question_indices, [v.numpy() for v in views], image_indices
+    )

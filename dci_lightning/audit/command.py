@@ -36,7 +36,7 @@ def audit(experiment: DCICLI) -> None:
     with create_evaluation_trainer(experiment) as trainer:
         model = checkpoint.load_model().to(trainer.strategy.root_device).eval().requires_grad_(False)
     train = get_own_training_records(provenance, data)
-    test = data.get_records("test")
+    model.check_image_counts(test := data.get_records("test"))
 
     outputs = compute_outputs(model, test)
     leak = find_leaks(train, test) if train else {}

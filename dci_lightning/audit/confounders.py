@@ -56,9 +56,7 @@ def audit_confounders(
 
 def _label_appearances(model: VQAModel, train: Sequence[Record], test: Sequence[Record]) -> dict[str, list[str]]:
     labels = {}
-    train_appearance, test_appearance = (
-        Appearance.compute(model.iterate_image_features(split)) for split in (train, test)
-    )
+    train_appearance, test_appearance = (Appearance.from_records(model, split) for split in (train, test))
     splits = (train_appearance, train), (test_appearance, test)
     features = [F.normalize(appearance.features.float()) for appearance, _ in splits]
     centroids = cluster_features(features[0], min(CLUSTER_COUNT, len(features[0])), seed=0)

@@ -20,6 +20,8 @@ from dci_lightning.models.base import ModelOutput, VQAModel
 from dci_lightning.models.base.batches import move_batch
 
 Point = tuple[float, float]
+# The index of one of a question's images, and a point in it.
+Location = tuple[int, Point]
 
 # Each takes two passes through the vision encoder.
 MAX_MASKED_QUESTIONS = 100
@@ -40,7 +42,7 @@ def compute_pointing_accuracy(
         return usual_points.get(next(name for name, box in record.boxes if box in boxes), (0.5, 0.5))
 
     is_peak_in_box = [
-        peak is not None and _is_in_box(record, peak) for record, peak, _ in _iterate_peaks(model, records)
+        peak is not None and _is_in_box(record, peak[1]) for record, peak, _ in _iterate_peaks(model, records)
     ]
     return {
         "method": model.heatmap_method,
@@ -57,7 +59,8 @@ def measure_faithfulness(model: VQAModel, records: Sequence[Record]) -> dict[str
     named = [record for record in records if find_named_boxes(record, record.question)]
     generator, drops = random.Random(0), []
     for record, peak, probabilities in _iterate_peaks(model, subsample_records(named or records, MAX_MASKED_QUESTIONS)):
-        random_point = generator.random(), generator.random()
+        index = generator.randrange(record.image_count) if record.image_count > 1 else 0
+        random_point = index, (generator.random(), generator.random())
         original, column = probabilities.max(0)
         masked = (_compute_masked_probabilities(model, record, point) for point in (peak or random_point, random_point))
         drops.append([100 * float(original - values[column]) for values in masked])
@@ -65,14 +68,15 @@ def measure_faithfulness(model: VQAModel, records: Sequence[Record]) -> dict[str
     return {"questions": len(drops), "drop_when_peak_masked": peak_drop, "drop_when_random_masked": random_drop}
 
 
-def _compute_masked_probabilities(model: VQAModel, record: Record, mask_center: Point) -> Tensor:
-    image = read_image(record.image)
+def _compute_masked_probabilities(model: VQAModel, record: Record, location: Location) -> Tensor:
+    images, (index, mask_center) = [read_image(reference.path) for reference in record.images], location
+    image = images[index]
     # The square stays inside the image, so that every mask has the same area.
     start = np.clip(np.array(mask_center) - MASK_SIDE / 2, 0, 1 - MASK_SIDE)
     box = np.concatenate([start, start + MASK_SIDE]) * (image.size * 2)
     ImageDraw.Draw(image).rectangle(box.tolist(), tuple(round(level) for level in ImageStat.Stat(image).mean))
     return _compute_probabilities(
-        model, model.infer(move_batch(model.collate([record], [image]), model.device).inputs), [record]
+        model, model.infer(move_batch(model.collate([record], [images]), model.device).inputs), [record]
     )[0]
 
 
@@ -80,15 +84,17 @@ def _compute_probabilities(model: VQAModel, output: ModelOutput, records: Sequen
     return (model.score_candidates(output, records)[1].detach() / model.temperature).softmax(1)
 
 
-def _iterate_peaks(model: VQAModel, records: Sequence[Record]) -> Iterator[tuple[Record, Point | None, Tensor]]:
+def _iterate_peaks(model: VQAModel, records: Sequence[Record]) -> Iterator[tuple[Record, Location | None, Tensor]]:
     """Yield each heat map's peak (as fractions of the image, or None for an empty map) and the probabilities."""
     for _, batch in iterate_record_batches(model, records):
         output, heatmaps = model.compute_heatmaps(batch)
         rows = zip(batch.records, heatmaps, _compute_probabilities(model, output, batch.records), strict=True)
         for record, heatmap, probabilities in rows:
             # Interpolated as in the picture, whose peak can lie between the patches' centers.
-            row, column = divmod(int(F.interpolate(heatmap[None, None], side := 64, mode="bicubic").argmax()), side)
-            yield record, ((column + 0.5) / side, (row + 0.5) / side) if heatmap.any() else None, probabilities
+            maps = F.interpolate(heatmap.reshape(1, -1, *heatmap.shape[-2:]), side := 64, mode="bicubic")[0]
+            index, row, column = map(int, np.unravel_index(int(maps.argmax()), maps.shape))
+            peak = index, ((column + 0.5) / side, (row + 0.5) / side)
+            yield record, peak if heatmap.any() else None, probabilities
 
 
 def _compute_mean_box_centers(training: Sequence[Record]) -> dict[str, Point]:

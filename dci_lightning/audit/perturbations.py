@@ -2,33 +2,36 @@
 
 import io
 import random
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from PIL import Image
 
-from dci_lightning.data.records import Record
-from dci_lightning.datamodules.checks import check_records
+from dci_lightning.data.records import ImageReference, Record
+from dci_lightning.datamodules.references import load_references
 from dci_lightning.imaging.embedded import store_embedded_image
+from dci_lightning.utils.errors import raise_if_problems
 
 
 def shuffle_images(records: Sequence[Record]) -> list[Record]:
-    """Give each image's questions another image of `records`."""
-    images = list({record.image_hash: record for record in records}.values())
-    random.Random(0).shuffle(images)
-    replacements = {image.image_hash: images[index - 1] for index, image in enumerate(images)}
-    return [_replace_image(record, replacements[record.image_hash]) for record in records]
+    """Give each question the images of another record that has equally many."""
+    by_count, replacements = defaultdict(list), {}
+    for record in {record.image_hash: record for record in records}.values():
+        by_count[record.image_count].append(record)
+    for group in by_count.values():
+        random.Random(0).shuffle(group)
+        replacements |= {record.image_hash: group[index - 1].sources for index, record in enumerate(group)}
+    return [_replace_images(record, replacements[record.image_hash]) for record in records]
 
 
 def blank_images(records: Sequence[Record]) -> list[Record]:
-    buffer = io.BytesIO()
-    Image.new("L", (64, 64)).save(buffer, "PNG")
-    blank = replace(records[0], image=store_embedded_image(buffer.getvalue()))
-    check_records([blank], "The blank image")
-    return [_replace_image(record, blank) for record in records]
+    Image.new("L", (64, 64)).save(buffer := io.BytesIO(), "PNG")
+    references, errors = load_references([store_embedded_image(buffer.getvalue())], slice_count=1)
+    raise_if_problems([*errors.values()], "The blank image")
+    return [_replace_images(record, [*references.values()] * record.image_count) for record in records]
 
 
-def _replace_image(record: Record, source: Record) -> Record:
-    return replace(
-        record, **{name: getattr(source, name) for name in ("image", "image_hash", "pixel_hash", "image_size")}
-    )
+def _replace_images(record: Record, sources: Sequence[ImageReference]) -> Record:
+    (record := replace(record)).set_sources(sources)
+    return record

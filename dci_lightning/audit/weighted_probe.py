@@ -36,7 +36,7 @@ def predict_weighted_probe(
     """
     propensities = Estimator(train, get_declared_strata(train, val)).propensities
     weights = propensities.compute_weights(train, is_training=True) | propensities.compute_weights(val, False)
-    appearance = Appearance.compute(model.iterate_image_features([*train, *val, *test]))
+    appearance = Appearance.from_records(model, [*train, *val, *test], with_trend=True)
     images = appearance.features.numpy()
     training_images = images[appearance.get_image_indices(train).unique().numpy()]
     reduction = PCA(min(COMPONENT_COUNT, *training_images.shape), random_state=0)

@@ -43,7 +43,7 @@ def migrate_checkpoint_from_format_1(contents: dict[str, Any]) -> None:
 
 def migrate_checkpoint_from_format_2(contents: dict[str, Any]) -> None:
     config = json.loads(contents["dci"]["config"])
-    config["summary"]["vocabulary"] = None
+    config["summary"] |= {"vocabulary": None, "image_counts": [1], "slice_count": None}
     # Only last.ckpt shows whether the run has strata, and only it can continue the run.
     callbacks = contents.get("callbacks", {})
     resume_settings = (callbacks.get("RunCheckpoint", {}).get("settings") or {}).get("fixed", {})

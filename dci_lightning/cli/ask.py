@@ -7,7 +7,6 @@ from pathlib import Path
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from dci_lightning.imaging.loading import read_image
 from dci_lightning.inference.predictor import Predictor
 from dci_lightning.utils.errors import escape_control_characters, require
 from dci_lightning.utils.files import write_atomically
@@ -18,23 +17,24 @@ HEATMAP_MARKER = ("Software", "dci-lightning heat map")
 
 def ask(
     ckpt_path: str,
-    image: str,
+    image: list[str],
     question: list[str],
     choice: list[str] | None,
     heatmap: str | None,
     as_json: bool,
     abstain: bool,
 ) -> None:
-    decoded = read_image(image)
     if heatmap:
         path = Path(heatmap).expanduser()
         require(path.suffix.lower() == ".png", f"--heatmap must name a .png file, not {heatmap}.")
         require(
-            not path.exists() or (_is_heatmap(path) and not path.samefile(image)),
+            not path.exists()
+            or (_is_heatmap(path) and not any(Path(name).exists() and path.samefile(name) for name in image)),
             f"--heatmap would overwrite {path}, which is the input or is not a heat map. Choose another name.",
         )
         require(len(question) == 1, "--heatmap explains one answer. Give one --question.")
     predictor = Predictor(ckpt_path, abstain=abstain)
+    decoded = predictor.read_images(image)
     for explanation in [predictor.explain(decoded, text, choice) for text in question]:
         if heatmap:
             (info := PngInfo()).add_text(*HEATMAP_MARKER)

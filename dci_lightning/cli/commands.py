@@ -28,7 +28,7 @@ COMMANDS = {
         "Train and test on k folds, or with each site held out.",
         "fit_args",
     ),
-    "ask": Command("cli.ask:ask", "Ask a checkpoint about one image."),
+    "ask": Command("cli.ask:ask", "Ask a checkpoint about one or more images."),
     "serve": Command("inference.page:serve", "Ask a checkpoint from a web page on this machine."),
     "export": Command("cli.export:export", "Write a model as safetensors, with its configuration and card."),
     "ablate": Command("sweeps.sweep:ablate", "Run the ablations and write their report."),
@@ -59,7 +59,12 @@ def _add_inference_options(ask: ArgumentParser, serve: ArgumentParser, export: A
     for parser in (ask, serve, export):
         parser.add_argument("--ckpt_path", required=True, help="a run's best.ckpt, an exported model or its Hub name")
         parser.add_argument("--model.class_path", help="the checkpoint's own VQAModel class, which is then imported")
-    ask.add_argument("--image", required=True, help="a JPEG, PNG, TIFF, BMP, WebP or DICOM file")
+    ask.add_argument(
+        "--image",
+        required=True,
+        action="append",
+        help="an image, DICOM or NIfTI file, or a DICOM series directory; repeat it for several, in order",
+    )
     ask.add_argument("--question", required=True, action="append", help="repeat it to ask several")
     ask.add_argument("--choice", action="append", help="an option of a multiple-choice question; repeat it for each")
     ask.add_argument("--heatmap", metavar="OUT.png", help="save a figure with the answer's heat map")

@@ -30,7 +30,7 @@ def write_heatmaps(runs: Mapping[str, Path], records: Sequence[Record], ids: Seq
     figures = []
     for record in map(by_id.__getitem__, dict.fromkeys(ids)):
         explanations = {
-            name: predictor.explain(record.image, record.question, record.choices)
+            name: predictor.explain([source.path for source in record.sources], record.question, record.choices)
             for name, predictor in predictors.items()
         }
         figure = draw_explanations(explanations, find_named_boxes(record, record.question), record.answer)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from dci_lightning.data.answers import normalize_text
 from dci_lightning.data.records import Record
+from dci_lightning.models.base import VQAModel
+from dci_lightning.models.base.image_groups import collect_groups, describe_records
 
 COMPONENT_COUNT = 96
 FOLD_COUNT = 5
@@ -37,6 +39,13 @@ class Appearance(NamedTuple):
             image_hashes += hashes
             features.append(torch.cat([pooled_output, tokens.mean(1)], 1).cpu())
         return cls({key: index for index, key in enumerate(image_hashes)}, torch.cat(features).double())
+
+    @classmethod
+    def from_records(cls, model: VQAModel, records: Sequence[Record], with_trend: bool = False) -> Self:
+        """One row for each distinct sequence of images in `records`: their mean, and optionally their trend."""
+        images, groups = cls.compute(model.iterate_image_features(records)), sorted(collect_groups(records))
+        views = describe_records([images.features], records)
+        return cls({key: index for index, key in enumerate(groups)}, torch.cat(views[: 1 + with_trend], 1))
 
     def get_image_indices(self, records: Sequence[Record]) -> Tensor:
         return torch.tensor([self.image_indices[record.image_hash] for record in records])

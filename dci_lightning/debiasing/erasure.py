@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dci_lightning.data.patients import separate_images
 from dci_lightning.data.records import Record
 from dci_lightning.debiasing.appearance import Appearance
 from dci_lightning.models.base.types import MAX_ERASED_DIRECTIONS, ImageFeatures
@@ -39,7 +40,7 @@ def erase_strata(
     A scanner shifts a head's features in another direction than a chest's, so strata are compared within clusters of
     similar images. Their means are weighted by inverse propensity, so that a difference is not the answers' evidence.
     """
-    appearance = Appearance.compute(iterate_features())
+    appearance, training = Appearance.compute(iterate_features()), [*separate_images(training)]
     indices = {name: index for index, name in enumerate(sorted({strata[record.id] for record in training}))}
     image_weights = torch.zeros(len(appearance.features), len(indices)).index_put_(
         (appearance.get_image_indices(training), torch.tensor([indices[strata[record.id]] for record in training])),

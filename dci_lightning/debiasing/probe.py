@@ -19,6 +19,7 @@ from dci_lightning.data.patients import get_patient_key
 from dci_lightning.data.records import Record
 from dci_lightning.data.words import extract_question_terms
 from dci_lightning.models.base import ImageFeatures
+from dci_lightning.models.base.image_groups import describe_records
 from dci_lightning.models.base.readout import interpolate_questions
 
 # For each finding, and for all other questions together. Time is cubic in it, and a network no longer memorizes more.
@@ -83,6 +84,7 @@ def fit_probe(
     `strata` and the inverse-propensity `weights` are by record id.
     """
     views = [torch.cat(view) for view in zip(*(batch.compute_descriptors() for batch in features), strict=True)]
+    views = describe_records(views, rows)
     # Each view contributes equally to the kernel, whose diagonal is about 1, and 1 more for the intercept.
     scale = torch.cat(
         [v.std(0).clamp(min=0.01 * v.std(0).mean() + 1e-6) * (len(views) * v.shape[1]) ** 0.5 for v in views]

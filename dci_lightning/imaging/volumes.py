@@ -43,9 +43,14 @@ def is_volume(path: Path) -> bool:
 
 
 def is_dicom_file(path: Path) -> bool:
-    with suppress(UserError), open_image_file(path) as file:
-        return is_dicom(file.read(HEADER_BYTES))
+    with suppress(UserError):
+        return is_dicom(_read_header(path))
     return False
+
+
+def _read_header(path: Path) -> bytes:
+    with open_image_file(path) as file:
+        return file.read(HEADER_BYTES)
 
 
 def is_series_directory(path: Path) -> bool:
@@ -66,8 +71,8 @@ def list_volume_files(path: Path) -> list[Path]:
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}") from None
     require(size <= MAX_SERIES_BYTES, f"{path} is over the limit of {MAX_SERIES_BYTES:,} bytes")
-    # A damaged slice is reported, not skipped.
-    return [file for file in paths if is_dicom_file(file) or file.suffix.lower() == ".dcm"]
+    # A damaged or unreadable slice is reported, not skipped.
+    return [file for file in paths if is_dicom(_read_header(file)) or file.suffix.lower() == ".dcm"]
 
 
 def _iterate_files(directory: Path) -> Iterator[Path]:

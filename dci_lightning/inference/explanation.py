@@ -1,12 +1,13 @@
 """An answer with its heat map, and their pictures."""
 
 import io
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageOps
 
 from dci_lightning.data.records import Box
 from dci_lightning.models.base.answers import Answer
@@ -24,29 +25,34 @@ class Explanation:
     """An answer, and what it was based on.
 
     Attributes:
-        heatmap: Over the patch grid, from 0 to 1. It is all zeros if the answer is withheld.
+        heatmaps: For each of `images`, over the patch grid, from 0 to 1 on one scale. All zeros if the answer is withheld.
         method: The name of the heat map's method. Empty if the model has none.
         prototypes: The prototypes with the most attention in the backdoor adjustment, and their share of it.
         concepts: The same for the concepts.
     """
 
     answer: Answer
-    image: Image.Image
+    images: list[Image.Image]
     question: str
-    heatmap: np.ndarray
+    heatmaps: np.ndarray
     method: str
     prototypes: dict[int, float]
     concepts: dict[str, float]
 
-    def picture(self) -> Image.Image:
-        """Return the image in its own aspect ratio, colored where the heat map is high."""
-        from matplotlib import colormaps
+    @property
+    def image(self) -> Image.Image:
+        require(len(self.images) == 1, f"The question has {len(self.images)} images. Use `images`.")
+        return self.images[0]
 
+    @property
+    def heatmap(self) -> np.ndarray:
+        require(len(self.images) == 1, f"The question has {len(self.images)} images. Use `heatmaps`.")
+        return self.heatmaps[0]
+
+    def picture(self) -> Image.Image:
+        """Return the image in its own aspect ratio, colored where the heat map is high. Several are tiled."""
         require(self.method, "The model has no heat maps, as its class does not implement compute_heatmaps.")
-        image = shrink_image(self.image)
-        heatmap = np.asarray(Image.fromarray(self.heatmap).resize(image.size, Image.Resampling.BICUBIC)).clip(0, 1)
-        colors = Image.fromarray(colormaps[COLORMAP](heatmap, bytes=True)[..., :3])
-        return Image.composite(colors, image, Image.fromarray((150 * np.sqrt(heatmap)).astype(np.uint8)))
+        return tile_images([*map(_overlay_heatmap, self.images, self.heatmaps)])
 
     def draw_figure(self, boxes: Sequence[Box] = ()) -> Image.Image:
         """Return the image beside `picture`, with the question, the answer, a color bar and `boxes`, in pixels."""
@@ -72,17 +78,27 @@ class Explanation:
         return [*lines, self.answer.reason] if self.answer.answer and self.answer.reason else lines
 
 
+def _overlay_heatmap(image: Image.Image, heatmap: np.ndarray) -> Image.Image:
+    from matplotlib import colormaps
+
+    image = shrink_image(image)
+    heatmap = np.asarray(Image.fromarray(heatmap).resize(image.size, Image.Resampling.BICUBIC)).clip(0, 1)
+    colors = Image.fromarray(colormaps[COLORMAP](heatmap, bytes=True)[..., :3])
+    return Image.composite(colors, image, Image.fromarray((150 * np.sqrt(heatmap)).astype(np.uint8)))
+
+
 def draw_explanations(
     explanations: Mapping[str, Explanation], boxes: Sequence[Box] = (), reference_answer: str = ""
 ) -> Image.Image:
-    """Draw one image, and each model's heat map for one question about it. `explanations` is by model name."""
+    """Draw one question's images, and each model's heat maps for it. `explanations` is by model name."""
     from matplotlib import cm, font_manager, rc_context
     from matplotlib.figure import Figure
     from matplotlib.patches import Rectangle
 
     first, panel_count = next(iter(explanations.values())), 1 + len(explanations)
-    width, height = first.image.size
-    panels = [(shrink_image(first.image), [f"Reference answer: {reference_answer}" if reference_answer else "Image"])]
+    original, is_single = tile_images(first.images), len(first.images) == 1
+    (width, height), title = (first.image.size, "Image") if is_single else (original.size, "Images")
+    panels = [(original, [f"Reference answer: {reference_answer}" if reference_answer else title])]
     panels += [
         (explanation.picture(), [name, explanation.format_answer()]) for name, explanation in explanations.items()
     ]
@@ -107,6 +123,20 @@ def draw_explanations(
 def shrink_image(image: Image.Image) -> Image.Image:
     (image := image.copy()).thumbnail((MAX_OVERLAY_SIDE, MAX_OVERLAY_SIDE))
     return image
+
+
+def tile_images(images: Sequence[Image.Image]) -> Image.Image:
+    """Return one image, or several numbered from 1 in a grid, at most `MAX_OVERLAY_SIDE` wide."""
+    if len(images) == 1:
+        return shrink_image(images[0])
+    column_count = math.ceil(math.sqrt(len(images)))
+    side = MAX_OVERLAY_SIDE // column_count
+    canvas = Image.new("RGB", (side * column_count, side * math.ceil(len(images) / column_count)), "white")
+    for index, image in enumerate(images):
+        tile = ImageOps.pad(image, (side - 4, side - 4))
+        ImageDraw.Draw(tile).text((6, 2), str(index + 1), "white", font_size=36, stroke_width=3, stroke_fill="black")
+        canvas.paste(tile, (index % column_count * side + 2, index // column_count * side + 2))
+    return canvas
 
 
 def _wrap_text(text: str, width: int) -> str:

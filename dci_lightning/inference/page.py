@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from PIL import Image
 
-from dci_lightning.imaging.loading import read_image
-from dci_lightning.inference.explanation import Explanation, shrink_image
+from dci_lightning.imaging.volumes import is_dicom_file, is_volume, read_slices
+from dci_lightning.inference.explanation import Explanation, tile_images
 from dci_lightning.inference.predictor import Predictor
 from dci_lightning.utils.errors import UserError, require
 
@@ -21,9 +22,29 @@ HEADING = "# Ask a DCI model\n**For research, not diagnosis.** The image stays o
 QUEUE = {"concurrency_id": "model", "concurrency_limit": 1}
 
 
-def _show_error(error: UserError, upload: str | None) -> None:
+# One file, or a list of them for a model that was trained on several images.
+Upload = str | list[str] | None
+
+
+def _list_uploads(upload: Upload) -> list[Path]:
+    return [Path(name) for name in ([upload] if isinstance(upload, str) else upload or [])]
+
+
+def _read_uploads(predictor: Predictor, upload: Upload) -> list[Image.Image]:
+    """A browser uploads files, not their directory, so a model of volumes takes several DICOM images as one series."""
+    paths, slice_count = _list_uploads(upload), predictor.model.summary.slice_count
+    require(paths, "Drop in an image first.")
+    if slice_count and len(paths) > 1 and all(is_dicom_file(path) and not is_volume(path) for path in paths):
+        return read_slices(paths, slice_count, "The upload")
+    return predictor.read_images(paths)
+
+
+def _show_error(error: UserError, upload: Upload) -> None:
     """As a toast, which is in view on any screen and disappears. Gradio renders it as HTML."""
-    gr.Warning(escape(str(error).replace(str(upload), Path(str(upload)).name)), title="Error")
+    message = str(error)
+    for path in _list_uploads(upload):
+        message = message.replace(str(path), path.name)
+    gr.Warning(escape(message), title="Error")
 
 
 def _format_list(tag: str, items: list[str]) -> str:
@@ -45,24 +66,25 @@ def _format_history(history: list[str]) -> str:
 def _describe_model(predictor: Predictor) -> str:
     model = predictor.model
     text = f"Trained on {', then '.join(predictor.training_data)}, with {len(model.answers):,} distinct answers."
+    if model.summary.max_image_count > 1:
+        text += f" Each question had {' or '.join(map(str, model.summary.image_counts))} images."
     if not model.summary.example_questions and any(model.concepts):
         text += f" Its questions were about {', '.join([*filter(None, model.concepts)][:8])}."
     return f"<p>{escape(text)}</p>"
 
 
 def build_page(predictor: Predictor, figure_directory: Path) -> Any:
-    def show_image(upload: str | None) -> tuple[Any, ...]:
+    def show_image(upload: Upload) -> tuple[Any, ...]:
         try:
-            image = upload and shrink_image(read_image(upload))
+            image = tile_images(_read_uploads(predictor, upload)) if upload else None
         except UserError as error:
             _show_error(error, upload)
             return None, None, None, "", [], ""
         return gr.skip(), image, None, "", [], ""
 
-    def answer_question(upload: str | None, question: str, history: list[str]) -> tuple[Any, ...]:
+    def answer_question(upload: Upload, question: str, history: list[str]) -> tuple[Any, ...]:
         try:
-            require(upload, "Drop in an image first.")
-            explanation = predictor.explain(str(upload), question or "")
+            explanation = predictor.explain(_read_uploads(predictor, upload), question or "")
         except UserError as error:
             _show_error(error, upload)
             return None, "", gr.skip(), gr.skip()
@@ -81,7 +103,14 @@ def build_page(predictor: Predictor, figure_directory: Path) -> Any:
         with gr.Row():
             with gr.Column(scale=2):
                 # A file, not gr.Image, which would decode it in its own way and refuse DICOM.
-                upload = gr.File(label="Image or DICOM file", height=120, elem_id="upload")
+                takes_several = predictor.model.summary.max_image_count > 1
+                upload = gr.File(
+                    label="Images or volumes, in order" if takes_several else "Image or DICOM file",
+                    file_count="multiple" if takes_several else "single",
+                    allow_reordering=takes_several,
+                    height=120,
+                    elem_id="upload",
+                )
                 preview = gr.Image(
                     label="Decoded image", format="png", height=260, interactive=False, buttons=[], elem_id="preview"
                 )

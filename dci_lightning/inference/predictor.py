@@ -1,4 +1,4 @@
-"""Inference on single images."""
+"""Inference on one question's images at a time."""
 
 from collections.abc import Sequence
 from itertools import batched
@@ -12,7 +12,8 @@ from torch import nn
 from dci_lightning.checkpoints.serialization import Checkpoint
 from dci_lightning.data.answers import normalize_text
 from dci_lightning.data.records import Record, find_question_problem
-from dci_lightning.imaging.loading import ImageSource, read_image
+from dci_lightning.imaging.limits import DEFAULT_SLICE_COUNT
+from dci_lightning.imaging.volumes import ImageSources, read_images
 from dci_lightning.inference.explanation import Explanation
 from dci_lightning.models.base import Answer, Batch, ModelOutput
 from dci_lightning.models.base.batches import move_batch
@@ -23,9 +24,10 @@ BATCH_SIZE = 256
 
 
 class Predictor:
-    """Answers questions with a checkpoint. The latest image's features are kept for the next question.
+    """Answers questions with a checkpoint. The latest images' features are kept for the next question.
 
-    An image is a path, a Pillow image, a NumPy array or a tensor. `choices` restricts the answer to those texts.
+    `image` is a path, a Pillow image, a NumPy array or a tensor, or a list of those in the order of training. A path may
+    be a volume. `choices` restricts the answer to those texts.
 
     Attributes:
         abstain: Whether to withhold the answer about an image or question that is unlike the training data.
@@ -45,24 +47,30 @@ class Predictor:
         self.abstain, self.training_data = abstain, [stage.data for stage in stored.load_provenance().stages]
         self.model = model.to(self.device).eval().requires_grad_(False)
 
-    def ask(self, image: ImageSource, question: str, choices: Sequence[str] | None = None) -> Answer:
+    def read_images(self, image: ImageSources) -> list[Image.Image]:
+        """Return the images that the model gets, with as many slices of a volume as in training."""
+        images = read_images(image, self.model.summary.slice_count or DEFAULT_SLICE_COUNT)
+        self.model.require_image_count(len(images))
+        return images
+
+    def ask(self, image: ImageSources, question: str, choices: Sequence[str] | None = None) -> Answer:
         return self.ask_many(image, [question], [choices])[0]
 
     def ask_many(
-        self, image: ImageSource, questions: Sequence[str], choices: Sequence[Sequence[str] | None] | None = None
+        self, image: ImageSources, questions: Sequence[str], choices: Sequence[Sequence[str] | None] | None = None
     ) -> list[Answer]:
         """`choices` has one entry for each question: a list of texts, or None."""
         require(not isinstance(questions, str), "questions must be a list of strings. Use `ask` for one question.")
         choice_lists = [_validate_choices(row) for row in choices or [None] * len(questions)]
         require(len(choice_lists) == len(questions), f"choices must have {len(questions)} entries, one per question.")
-        decoded, answers = read_image(image), []
+        decoded, answers = self.read_images(image), []
         for rows in batched(zip(questions, choice_lists, strict=True), BATCH_SIZE):
             batch = self._collate(decoded, rows)
             answers += self._decode(self.model.infer(batch.inputs), batch)
         return answers
 
-    def explain(self, image: ImageSource, question: str, choices: Sequence[str] | None = None) -> Explanation:
-        batch = self._collate(decoded := read_image(image), [(question, _validate_choices(choices))])
+    def explain(self, image: ImageSources, question: str, choices: Sequence[str] | None = None) -> Explanation:
+        batch = self._collate(decoded := self.read_images(image), [(question, _validate_choices(choices))])
         output, heatmaps = self.model.compute_heatmaps(batch)
         (answer,) = self._decode(output, batch)
         prototypes, concepts = self.model.get_dictionary_attention(output) if answer.answer else ([], [])
@@ -70,7 +78,7 @@ class Predictor:
             answer,
             decoded,
             question,
-            heatmaps[0].cpu().numpy() * bool(answer.answer),
+            heatmaps[0].reshape(len(decoded), *heatmaps.shape[-2:]).cpu().numpy() * bool(answer.answer),
             self.model.heatmap_method,
             prototypes=_select_top_entries(range(len(prototypes)), prototypes),
             concepts=_select_top_entries(self.model.concepts, concepts),
@@ -80,12 +88,16 @@ class Predictor:
         answers = self.model.predict_answers(output, batch.records)
         return [answer.withhold_if_abstained() for answer in answers] if self.abstain else answers
 
-    def _collate(self, image: Image.Image, rows: Sequence[tuple[str, list[str]]]) -> Batch:
+    def _collate(self, images: list[Image.Image], rows: Sequence[tuple[str, list[str]]]) -> Batch:
         for question, _ in rows:
             if problem := find_question_problem(question):
                 raise UserError(f"{problem.capitalize()}.")
-        records = [Record("", Path(), question, "", "", choices=tuple(choices)) for question, choices in rows]
-        return move_batch(self.model.collate(records, [image] * len(records)), self.device)
+        paths = (Path(),) * (len(images) - 1)
+        records = [
+            Record("", Path(), question, "", "", choices=tuple(choices), further_images=paths)
+            for question, choices in rows
+        ]
+        return move_batch(self.model.collate(records, [images] * len(records)), self.device)
 
 
 def _validate_choices(choices: Sequence[str] | None) -> list[str]:

@@ -93,7 +93,11 @@ def _describe_runs(study: Study) -> Iterator[str]:
         yield "No seed has finished."
         return
     sizes = {
-        (len(r.records), len({s.file_hash for x in r.records for s in x.sources}), len(set(get_cluster_names(r.records))))
+        (
+            len(r.records),
+            len({s.file_hash for x in r.records for s in x.sources}),
+            len(set(get_cluster_names(r.records))),
+        )
         for r in results
     }
     for question_count, image_count, cluster_count in sorted(sizes):

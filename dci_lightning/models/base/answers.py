@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from dci_lightning.data.records import Record
-from dci_lightning.data.vocabulary import QuestionVocabulary, find_abstention_reason
+from dci_lightning.data.vocabulary import find_abstention_reason
 from dci_lightning.models.base.candidates import Candidates
+from dci_lightning.models.base.summary import TrainingSummary
 
 ALTERNATIVE_COUNT = 4
 UNKNOWN_NOVELTY_REASON = "This checkpoint cannot tell whether an image or a question is like its training data."
@@ -77,12 +78,11 @@ def decode_answers(candidates: Candidates, logits: Tensor, temperature: Tensor) 
     return answers
 
 
-def mark_abstention(
-    answer: Answer, record: Record, vocabulary: QuestionVocabulary | None, novelty: Sequence[float]
-) -> Answer:
-    """Add the reasons from the image's and the question's `novelty`, and from the question's wording."""
-    answer = _mark_novelty(answer, *novelty)
-    if reason := find_abstention_reason(vocabulary, record.question, answer.answer, bool(record.choices)):
+def mark_abstention(answer: Answer, record: Record, summary: TrainingSummary, novelty: Sequence[float]) -> Answer:
+    """Add the reasons from the image's and the question's `novelty`, its wording and its number of images."""
+    answer, vocabulary = _mark_novelty(answer, *novelty), summary.vocabulary
+    reason = summary.find_image_count_problem(record.image_count)
+    if reason := reason or find_abstention_reason(vocabulary, record.question, answer.answer, bool(record.choices)):
         return answer._replace(abstained=True, reason=f"{reason} {answer.reason}" if answer.abstained else reason)
     return answer._replace(reason=NO_VOCABULARY_REASON) if vocabulary is None and not answer.reason else answer
 

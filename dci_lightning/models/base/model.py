@@ -1,6 +1,7 @@
 """`VQAModel`: a subclass implements `prepare_inputs` and `forward`, and every other method has a default."""
 
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from dci_lightning.data.answers import AnswerVocabulary
 from dci_lightning.data.records import Record, Splits
 from dci_lightning.data.source import Collator
 from dci_lightning.imaging.loading import ImageSource
+from dci_lightning.imaging.volumes import ImageSources
 from dci_lightning.models.base.answers import Answer, decode_answers, mark_abstention
 from dci_lightning.models.base.candidates import Candidates, ClassifierCandidates
 from dci_lightning.models.base.novelty import NoveltyDetector
@@ -32,8 +34,10 @@ from dci_lightning.models.base.types import (
     ModelOutput,
 )
 from dci_lightning.settings import Settings
-from dci_lightning.utils.errors import require
+from dci_lightning.utils.errors import UserError, require
 from dci_lightning.utils.plugins import get_subclass
+
+log = logging.getLogger(__name__)
 
 EncoderState = Literal["frozen", "partly frozen", "trainable"]
 
@@ -60,6 +64,7 @@ class VQAModel(nn.Module):
         encoder_states: By modality, for the features that `iterate_image_features` and `encode_texts` give, if any.
         heatmap_method: The name of the method of `compute_heatmaps`. Empty if the model has none.
         calibration_keys: The prefixes of the state that is fitted on validation data, which a refit copies.
+        takes_several_images: If true, `prepare_inputs` gets a tuple of images for each question.
     """
 
     temperature: Tensor
@@ -68,6 +73,7 @@ class VQAModel(nn.Module):
     image_size = 224
     concepts: Sequence[str] = ()
     heatmap_method = ""
+    takes_several_images = False
     calibration_keys: tuple[str, ...] = ("temperature", "readout.blend", "readout.offsets")
 
     def __init__(self, context: ModelContext) -> None:
@@ -134,14 +140,39 @@ class VQAModel(nn.Module):
 
     # Batches.
 
-    def prepare_inputs(self, images: Sequence[ImageSource], questions: Sequence[str]) -> Any:
-        """Return the argument of `forward`, with tensors on the CPU. There is one image for each question."""
+    def require_image_count(self, image_count: int, subject: str = "the question") -> None:
+        if image_count > 1 and not (self.takes_several_images and self.summary.max_image_count > 1):
+            cause = "was trained on" if self.takes_several_images else "has takes_several_images false, and so takes"
+            raise UserError(
+                f"{type(self).__name__} {cause} one image for each question, but {subject} has {image_count} "
+                "(a volume counts as its slices)."
+            )
+
+    def check_image_counts(self, records: Iterable[Record]) -> None:
+        """Refuse the numbers of images that the model cannot take, and warn of those that training did not have."""
+        for image_count, record in {record.image_count: record for record in records}.items():
+            self.require_image_count(image_count, subject := record.origin or record.id)
+            if problem := self.summary.find_image_count_problem(image_count):
+                log.warning(f"{problem} Its answers to such questions, as in {subject}, are unreliable.")
+
+    def prepare_inputs(self, images: Sequence[Any], questions: Sequence[str]) -> Any:
+        """Return the argument of `forward`, with tensors on the CPU. `images` has one entry for each question."""
         raise NotImplementedError
 
-    def collate(self, records: Sequence[Record], images: Sequence[ImageSource] | Tensor | None = None) -> Any:
-        """Return a `Batch`. `images` replace the records' files."""
-        sources = [record.image for record in records] if images is None else list(images)
+    def collate(self, records: Sequence[Record], images: Sequence[ImageSources] | Tensor | None = None) -> Any:
+        """Return a `Batch`. `images`, with an image or a tuple of them for each record, replace the records' files."""
+        groups = self.list_images(records, images)
+        sources = groups if self.takes_several_images else [image for (image,) in groups]
         return Batch(self.prepare_inputs(sources, [record.question for record in records]), records)
+
+    def list_images(
+        self, records: Sequence[Record], images: Sequence[ImageSources] | Tensor | None
+    ) -> list[tuple[ImageSource, ...]]:
+        """Return each record's images, given the arguments of `collate`."""
+        entries = [[image.path for image in record.images] for record in records] if images is None else images
+        groups: list[Any] = [tuple(entry) if isinstance(entry, list | tuple) else (entry,) for entry in entries]
+        self.require_image_count(max(map(len, groups)))
+        return groups
 
     def create_collator(self, records: Sequence[Record], augment: bool = False) -> Collator:
         """Return a picklable function that collates any of `records`. It may fill a cache first."""
@@ -232,13 +263,15 @@ class VQAModel(nn.Module):
         answers = decode_answers(*self.score_candidates(output, records), self.temperature)
         novelties = [[torch.nan] * 2] * len(records) if output.novelty is None else output.novelty.tolist()
         return [
-            mark_abstention(answer._replace(id=record.id or None), record, self.summary.vocabulary, novelty)
+            mark_abstention(answer._replace(id=record.id or None), record, self.summary, novelty)
             for answer, record, novelty in zip(answers, records, novelties, strict=True)
         ]
 
     def compute_heatmaps(self, batch: Any) -> tuple[Any, Tensor]:
-        """Return the output, and for each question a heat map (B, side, side) from 0 to 1."""
-        return self.infer(batch.inputs), torch.zeros(len(batch.records), 1, 1)
+        """Return the output, and for each question a heat map from 0 to 1: (B, side, side), or (B, N, side, side)."""
+        return self.infer(batch.inputs), torch.zeros(
+            len(batch.records), max(r.image_count for r in batch.records), 1, 1
+        )
 
     def get_dictionary_attention(self, output: Any) -> tuple[list[float], list[float]]:
         """Return the first question's attention on each prototype, and on each of `concepts`."""

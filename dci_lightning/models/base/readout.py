@@ -70,7 +70,9 @@ class YesNoReadout(nn.Module):
         return len(self.image_weights) > 0
 
     def score_images(self, descriptors: Tensor) -> Tensor:
-        return descriptors @ self.image_weights[:-1] + self.image_weights[-1]
+        """The weights, or the descriptors, lack the last columns if their questions each have one image."""
+        dim = min(descriptors.shape[1], len(self.image_weights) - 1)
+        return descriptors[:, :dim] @ self.image_weights[:dim] + self.image_weights[-1]
 
     def stack_margins(self, margins: Tensor, image_scores: Tensor | None, questions: Sequence[str]) -> Tensor:
         """Return the log-odds (B, 2) of the network, which are `margins`, and of the probe."""

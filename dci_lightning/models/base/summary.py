@@ -20,18 +20,36 @@ class TrainingSummary:
         has_boxes: Whether any training question or answer names a box.
         example_questions: The questions that were asked about the most patients, and at least `MIN_PATIENT_COUNT`.
         vocabulary: None before format 3.
+        image_counts: The numbers of images that training questions have, ascending.
+        slice_count: The number of slices that were read from a volume. None if training had no volume.
     """
 
     has_boxes: bool = False
     example_questions: list[str] = field(default_factory=list)
     vocabulary: QuestionVocabulary | None = None
+    image_counts: list[int] = field(default_factory=lambda: [1])
+    slice_count: int | None = None
 
     @classmethod
     def from_training(cls, training: Sequence[Record]) -> Self:
         counts = count_patients(training, lambda record: [] if record.choices else [record.question])
         examples = sorted(select_common_keys(counts), key=lambda question: (-counts[question], question))
         has_boxes = any(map(find_supervised_boxes, training))
-        return cls(has_boxes, examples[:EXAMPLE_COUNT], QuestionVocabulary.from_records(training))
+        image_counts = sorted({record.image_count for record in training}) or [1]
+        slice_count = max((len(source.slices) for r in training for source in r.references), default=0) or None
+        vocabulary = QuestionVocabulary.from_records(training)
+        return cls(has_boxes, examples[:EXAMPLE_COUNT], vocabulary, image_counts, slice_count)
+
+    @property
+    def max_image_count(self) -> int:
+        return self.image_counts[-1]
+
+    def find_image_count_problem(self, image_count: int) -> str | None:
+        if image_count in self.image_counts:
+            return None
+        counts = " or ".join(map(str, self.image_counts))
+        volumes = f", with a slice_count of {self.slice_count} for a volume" if self.slice_count else ""
+        return f"The model was trained on {counts} image(s) for each question{volumes}, not {image_count}."
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:

@@ -42,16 +42,20 @@ class FusionLayer(nn.Module):
         )
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, words: Tensor, mask: Tensor, patches: Tensor, batch: ModelInputs) -> Tensor:
+    def forward(
+        self, words: Tensor, mask: Tensor, patches: Tensor, batch: ModelInputs, patch_mask: Tensor | None = None
+    ) -> Tensor:
         """Update words (B, L, d) from themselves and the patches (I, P, d)."""
         normalized = self.norm(words)
         query = self.query(normalized)
         self_attention_output = compute_attention(query, self.word_key_value(normalized), self.head_count, mask)
         image_queries = _group_by_image(query, len(patches), batch)
-        grouped_output = compute_attention(image_queries, self.patch_key_value(patches), self.head_count)
+        grouped_output = compute_attention(image_queries, self.patch_key_value(patches), self.head_count, patch_mask)
         return self._update(words, self_attention_output, _ungroup(grouped_output, batch))
 
-    def read_out(self, words: Tensor, mask: Tensor, patches: Tensor, batch: ModelInputs) -> tuple[Tensor, Tensor]:
+    def read_out(
+        self, words: Tensor, mask: Tensor, patches: Tensor, batch: ModelInputs, patch_mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Return the first word of `forward`'s result (B, d), and its attention over the patches (B, heads, P).
 
         With one query, it is cheaper to apply the key and value weights on its side than to every token.
@@ -62,7 +66,10 @@ class FusionLayer(nn.Module):
         word_scores = _apply_key_weights(self.word_key_value, query) @ normalized.mT
         word_attention = word_scores.masked_fill(~mask[:, None], -torch.inf).softmax(2)
         image_queries = _group_by_image(_apply_key_weights(self.patch_key_value, query), len(patches), batch)
-        patch_attention = (image_queries @ patches.mT).softmax(2)
+        patch_scores = image_queries @ patches.mT
+        if patch_mask is not None:
+            patch_scores = patch_scores.masked_fill(~patch_mask[:, None], -torch.inf)
+        patch_attention = patch_scores.softmax(2)
         outputs = (
             _apply_value_weights(self.word_key_value, word_attention @ normalized),
             _apply_value_weights(self.patch_key_value, _ungroup(patch_attention @ patches, batch)),
@@ -117,7 +124,13 @@ class Fusion(nn.Module):
         self.norm = nn.LayerNorm(hidden_dim)
 
     def forward(
-        self, words: Tensor, mask: Tensor, patches: Tensor, batch: ModelInputs, question_shift: Tensor | float = 0.0
+        self,
+        words: Tensor,
+        mask: Tensor,
+        patches: Tensor,
+        batch: ModelInputs,
+        question_shift: Tensor | float = 0.0,
+        patch_mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return X (B, d), and the attention (B, heads, P) through which it reads the patches.
 
@@ -129,6 +142,6 @@ class Fusion(nn.Module):
         patches = self.patch_norm(patches)
         *layers, last_layer = self.layers
         for layer in layers:
-            words = layer(words, mask, patches, batch)
-        readout, attention = cast(FusionLayer, last_layer).read_out(words, mask, patches, batch)
+            words = layer(words, mask, patches, batch, patch_mask)
+        readout, attention = cast(FusionLayer, last_layer).read_out(words, mask, patches, batch, patch_mask)
         return self.norm(readout), attention

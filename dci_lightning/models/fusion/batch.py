@@ -34,11 +34,12 @@ class ModelInputs(NamedTuple):
     images: ImageInputs
     questions: Tensor | EncoderOutput  # token ids (Q, L), cached hidden states (Q, L, token_dim) or a cached output
     question_mask: Tensor  # (Q, L), false on padding
-    image_indices: Tensor  # (B,) indices into `images`
+    image_indices: Tensor  # (B,) indices into `images`, or into `image_groups` if it is set
     question_indices: Tensor  # (B,) indices into `questions`
     max_questions_per_image: int
     query_indices: Tensor  # (B,) indices into a flattened (I, max_questions_per_image) table of attention queries
     lexical: LexicalInputs
+    image_groups: Tensor | None = None  # (G, N) indices into `images`, padded with -1; None for a one-image model
 
     @classmethod
     def create(
@@ -49,12 +50,21 @@ class ModelInputs(NamedTuple):
         image_indices: Tensor,
         question_indices: Tensor,
         lexical: LexicalInputs = LexicalInputs(),
+        image_groups: Tensor | None = None,
     ) -> Self:
         indices_within_image = (image_indices[:, None] == image_indices).tril(-1).sum(1)
         max_questions = int(indices_within_image.max()) + 1
         query_indices = image_indices * max_questions + indices_within_image
         return cls(
-            images, questions, question_mask, image_indices, question_indices, max_questions, query_indices, lexical
+            images,
+            questions,
+            question_mask,
+            image_indices,
+            question_indices,
+            max_questions,
+            query_indices,
+            lexical,
+            image_groups,
         )
 
 

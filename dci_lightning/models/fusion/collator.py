@@ -9,9 +9,11 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from dci_lightning.data.boxes import find_supervised_boxes
+from dci_lightning.data.patients import separate_images
 from dci_lightning.data.records import Box, Record
 from dci_lightning.data.source import TrainingBatch
 from dci_lightning.imaging.augmentation import Augmentation
+from dci_lightning.models.base.image_groups import collect_groups, create_groups
 from dci_lightning.models.causal.regions import REGIONS_PER_IMAGE
 from dci_lightning.models.encoders.base import pad_sequences
 from dci_lightning.models.fusion.batch import EncoderOutput, ImageInputs, LabeledBatch, ModelInputs
@@ -30,17 +32,27 @@ def deduplicate(values: Iterable[str]) -> tuple[list[str], Tensor]:
     return list(distinct), torch.tensor(indices)
 
 
+def group_images(key_lists: Sequence[Sequence[str]], has_groups: bool) -> tuple[list[str], Tensor | None]:
+    """Return the distinct images of distinct groups, and the `image_groups` of a model that `has_groups`."""
+    keys, _ = deduplicate(key for keys in key_lists for key in keys)
+    return keys, create_groups(key_lists, {key: index for index, key in enumerate(keys)}) if has_groups else None
+
+
 def collate_uncached(
-    model: FusionCore, records: Sequence[Record], images: Tensor | EncoderOutput, image_indices: Tensor
+    model: FusionCore,
+    records: Sequence[Record],
+    images: Tensor | EncoderOutput,
+    image_indices: Tensor,
+    image_groups: Tensor | None = None,
 ) -> LabeledBatch:
     """A batch from pixels or features in memory. It has no boxes."""
     texts, question_indices = deduplicate(record.question.strip() for record in records)
     lexical = model.lexicon.collate([record.question for record in records], [record.choices for record in records])
     tokens = pad_sequences(model.text.tokenize(texts))
     return LabeledBatch(
-        ModelInputs.create(images, *tokens, image_indices, question_indices, lexical),
+        ModelInputs.create(images, *tokens, image_indices, question_indices, lexical, image_groups),
         torch.tensor([*map(model.lexicon.get_target, records)]),
-        torch.zeros(int(image_indices.max()) + 1, REGIONS_PER_IMAGE, 4),
+        torch.zeros(len(images if isinstance(images, Tensor) else images.tokens), REGIONS_PER_IMAGE, 4),
         records,
     )
 
@@ -52,22 +64,26 @@ class BatchCollator:
     """
 
     def __init__(self, model: FusionCore, records: Sequence[Record], augment: bool = False) -> None:
-        self.lexicon = model.lexicon
+        model.require_image_count(max((record.image_count for record in records), default=1))
+        self.lexicon, self.has_groups = model.lexicon, model.summary.max_image_count > 1
         self.supervised_boxes: dict[str, tuple[Box, ...]] = {}
         if augment and model.settings.loss.localization > 0 and model.summary.has_boxes:
             self.supervised_boxes = {record.id: tuple(find_supervised_boxes(record)) for record in records}
-        self.image_records = {record.image_hash: record for record in records}
+        self.image_records = {record.image_hash: record for record in separate_images(records)}
         paths = {image_hash: record.image for image_hash, record in self.image_records.items()}
         self.images = CachedImages(model.vision, paths, model.settings.encoders.views if augment else 1)
         self.questions = CachedQuestions(model.text, [record.question for record in records])
 
     def __call__(self, records: Sequence[Record]) -> LabeledBatch:
-        image_hashes, image_indices = deduplicate(record.image_hash for record in records)
+        _, image_indices = deduplicate(record.image_hash for record in records)
+        image_hashes, groups = group_images([*collect_groups(records).values()], self.has_groups)
         texts, question_indices = deduplicate(record.question for record in records)
         seed = records.seed if isinstance(records, TrainingBatch) else None
         images, boxes = self.collate_images(image_hashes, seed)
         lexical = self.lexicon.collate([record.question for record in records], [record.choices for record in records])
-        inputs = ModelInputs.create(images, *self.questions.collate(texts), image_indices, question_indices, lexical)
+        inputs = ModelInputs.create(
+            images, *self.questions.collate(texts), image_indices, question_indices, lexical, groups
+        )
         targets, named_boxes = torch.tensor([*map(self.lexicon.get_target, records)]), None
         if self.supervised_boxes:
             views = self._choose_views([record.image_hash for record in records], seed)

@@ -10,6 +10,7 @@ from dci_lightning.data.records import Record
 from dci_lightning.models import encoders
 from dci_lightning.models.base import ImageFeatures, ModelContext, ModelOutput, VQAModel
 from dci_lightning.models.base.candidates import Candidates
+from dci_lightning.models.base.image_groups import describe_groups
 from dci_lightning.models.base.model import EncoderState
 from dci_lightning.models.base.novelty import NoveltyDetector
 from dci_lightning.models.base.summary import TrainingSummary
@@ -25,6 +26,7 @@ ATTENTION, GRAD_CAM = "Attention", "Grad-CAM"
 
 
 class FusionCore(VQAModel):
+    takes_several_images = True
     calibration_keys = (
         *VQAModel.calibration_keys,
         *("network.intervention.strengths", "image_novelty.threshold", "question_novelty.threshold"),
@@ -51,7 +53,7 @@ class FusionCore(VQAModel):
             self.encoder_states[modality] = state
         self.image_size = vision.image_size
         self.heatmap_method = ATTENTION if summary.has_boxes and settings.loss.localization else GRAD_CAM
-        self.network = DCINetwork(settings.network, vision, text, lexicon, len(concepts))
+        self.network = DCINetwork(settings.network, vision, text, lexicon, len(concepts), summary.max_image_count)
         self.image_novelty, self.question_novelty = NoveltyDetector(vision.pooled_dim), NoveltyDetector(text.pooled_dim)
         # Trained weights depend on the statistics that they were trained with, so those are fitted only once.
         self.needs_feature_statistics = True
@@ -116,12 +118,15 @@ class FusionCore(VQAModel):
         output = self.network(images := self.run_vision_encoder(inputs.images), questions, inputs)
         if self.training:
             return output
-        image_novelty = self.image_novelty(images.pooled_output)[inputs.image_indices]
+        image_novelty, groups = self.image_novelty(images.pooled_output), inputs.image_groups
+        if groups is not None:
+            image_novelty = image_novelty[groups].masked_fill(groups < 0, -torch.inf).amax(1)
         question_novelty = self.question_novelty(questions.pooled_output)[inputs.question_indices]
         if self.readout.has_probe:
-            descriptors = torch.cat(ImageFeatures([], *images).compute_descriptors(), 1)
+            views = ImageFeatures([], *images).compute_descriptors()
+            descriptors = torch.cat(views if groups is None else describe_groups(views, groups), 1)
             output = output._replace(image_scores=self.readout.score_images(descriptors)[inputs.image_indices])
-        return output._replace(novelty=torch.stack([image_novelty, question_novelty], 1))
+        return output._replace(novelty=torch.stack([image_novelty[inputs.image_indices], question_novelty], 1))
 
     def decode(self, output: ModelOutput) -> Tensor:
         return self.network.decode(output.decoder_inputs)[0] if output.logits is None else output.logits

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from dci_lightning.models.base.image_groups import average_groups
 from dci_lightning.models.base.precision import use_float32
 from dci_lightning.models.base.types import Gather
 from dci_lightning.models.causal.clustering import cluster_features, find_nearest_indices
@@ -78,13 +80,17 @@ def _fit_normalizers(projection: Projection, outputs: Iterable[tuple[Tensor, Ten
     projection.pooled_normalizer.fit_statistics([torch.cat(pooled_outputs)])
 
 
-def compute_batch_regions(patches: Tensor, batch: LabeledBatch) -> Tensor:
-    """Return region features (B × R, token_dim + 1), whose last column is 0 for padding.
+def compute_batch_regions(patches: Tensor, batch: LabeledBatch, max_image_count: int = 1) -> Tensor:
+    """Return region features (B × N × R, token_dim + 1), whose last column is 0 for padding.
 
-    There are R rows for each question, not for each image, so the rows do not depend on the number of ranks.
+    They are by question, not by distinct image, so the rows do not depend on the number of ranks.
     """
     features, is_used = compute_region_features(patches, batch.boxes)
-    return torch.cat([features, is_used[..., None]], 2)[batch.inputs.image_indices].flatten(0, 1)
+    regions = torch.cat([features, is_used[..., None]], 2)
+    if (groups := batch.inputs.image_groups) is not None:
+        groups = F.pad(groups, (0, max_image_count - groups.shape[1]), value=-1)
+        regions = (regions[groups] * (groups >= 0)[..., None, None]).flatten(1, 2)
+    return regions[batch.inputs.image_indices].flatten(0, 1)
 
 
 @torch.no_grad()
@@ -99,5 +105,6 @@ def update_contexts(model: FusionCore, patches: Tensor, batch: LabeledBatch, gat
     """A trainable encoder's features would otherwise drift away from the intervention's contexts."""
     network = model.network
     if not model.vision.frozen and network.intervention and len(contexts := network.intervention.contexts):
-        backgrounds = gather(network.compute_backgrounds(patches)[batch.inputs.image_indices])
+        backgrounds = average_groups(network.compute_backgrounds(patches), batch.inputs.image_groups)
+        backgrounds = gather(backgrounds[batch.inputs.image_indices])
         contexts.update(backgrounds, find_nearest_indices(backgrounds, contexts()), network.settings.momentum)

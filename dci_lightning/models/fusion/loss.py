@@ -135,7 +135,9 @@ class DCILoss(nn.Module):
         get_losses = partial(self.compute_answer_losses, targets=targets, scorer=scorer)
         terms = {"loss/answer": answer_loss(output.logits, get_losses)}
         if named_boxes is not None:
-            terms["loss/localization"] = compute_localization_loss(output.patch_attention, named_boxes)
+            # Only a question about one image has boxes.
+            attention = output.patch_attention[..., : 1 + output.patches.shape[1]]
+            terms["loss/localization"] = compute_localization_loss(attention, named_boxes)
         if (log_priors := output.log_priors) is not None:
             terms["loss/prior"] = F.nll_loss(log_priors.mean(1), targets)
         if self.consistency is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dci_lightning.data.patients import separate_images
 from dci_lightning.data.records import Record, Splits
 from dci_lightning.imaging.loading import ImageSource, read_image, resize_to_square
+from dci_lightning.imaging.volumes import ImageSources
 from dci_lightning.models import encoders
 from dci_lightning.models.base import ImageFeatures, ModelOutput, read_pixels
 from dci_lightning.models.base.precision import use_float32
@@ -20,7 +23,7 @@ from dci_lightning.models.causal.strength_search import StrengthSearch
 from dci_lightning.models.encoders import EncoderOutput, weight_files
 from dci_lightning.models.fusion import dictionaries, figures, private_features, saliency, transfer
 from dci_lightning.models.fusion.batch import LabeledBatch, ModelInputs
-from dci_lightning.models.fusion.collator import BatchCollator, collate_uncached
+from dci_lightning.models.fusion.collator import BatchCollator, collate_uncached, group_images
 from dci_lightning.models.fusion.core import FusionCore
 from dci_lightning.models.fusion.features import (
     IMAGE_BATCH_SIZE,
@@ -39,8 +42,8 @@ from dci_lightning.utils.files import compute_hash
 
 
 class DCI(FusionCore):
-    # The hash and features of the latest image that was asked about, which are kept for the next question.
-    _latest_image: tuple[str, EncoderOutput] | None = None
+    # The hashes and features of the latest images that were asked about, which are kept for the next question.
+    _latest_images: tuple[tuple[str, EncoderOutput], ...] = ()
     # The regions since the last optimizer step: several batches when gradients accumulate.
     _pending_regions: tuple[Tensor, ...] = ()
 
@@ -67,29 +70,38 @@ class DCI(FusionCore):
         else:
             private_features.replace_rare_features(weights, model, training)
 
-    def collate(self, records: Sequence[Record], images: Sequence[ImageSource] | Tensor | None = None) -> LabeledBatch:
-        sources: Any = [record.image for record in records] if images is None else images
-        if isinstance(sources, Tensor) and sources.shape[1:] == (3, self.image_size, self.image_size):
-            pixels = sources.permute(0, 2, 3, 1) if sources.dtype == torch.uint8 else None
-        elif not self.training and all(source is sources[0] for source in sources):
-            return collate_uncached(self, records, self._encode_latest(sources[0]), torch.zeros(len(records)).long())
-        else:
-            pixels = None
-        pixels = read_pixels(sources, self.image_size) if pixels is None else pixels
-        return collate_uncached(self, records, pixels, torch.arange(len(records)))
+    def collate(self, records: Sequence[Record], images: Sequence[ImageSources] | Tensor | None = None) -> LabeledBatch:
+        has_groups, indices = self.summary.max_image_count > 1, torch.arange(len(records))
+        is_resized = isinstance(images, Tensor) and images.shape[1:] == (3, self.image_size, self.image_size)
+        if isinstance(images, Tensor) and is_resized and images.dtype == torch.uint8:
+            pixels = images.permute(0, 2, 3, 1)
+            return collate_uncached(self, records, pixels, indices, indices[:, None] if has_groups else None)
+        groups = self.list_images(records, images)
+        if not (self.training or is_resized) and len({tuple(map(id, group)) for group in groups}) == 1:
+            features, image_groups = self._encode_latest(groups[0], has_groups)
+            return collate_uncached(self, records, features, 0 * indices, image_groups)
+        keys = [[f"{row} {column}" for column in range(len(group))] for row, group in enumerate(groups)]
+        pixels = read_pixels(chain.from_iterable(groups), self.image_size)
+        return collate_uncached(self, records, pixels, indices, group_images(keys, has_groups)[1])
 
-    def _encode_latest(self, source: ImageSource) -> EncoderOutput:
-        image, latest = read_image(source), self._latest_image
-        key = compute_hash(resize_to_square(image, self.image_size).tobytes())
-        if latest is None or latest[0] != key or any(parameter.requires_grad for parameter in self.vision.parameters()):
-            latest = self._latest_image = key, encode_image(self.vision, image)
-        return latest[1]
+    def _encode_latest(self, sources: Sequence[ImageSource], has_groups: bool) -> tuple[EncoderOutput, Tensor | None]:
+        is_trainable = any(parameter.requires_grad for parameter in self.vision.parameters())
+        known, keys = {} if is_trainable else dict(self._latest_images), []
+        for image in map(read_image, sources):
+            keys.append(key := compute_hash(resize_to_square(image, self.image_size).tobytes()))
+            if key not in known:
+                known[key] = encode_image(self.vision, image)
+        keys, image_groups = group_images([keys], has_groups)
+        self._latest_images = tuple((key, known[key]) for key in keys)
+        return EncoderOutput(*map(torch.cat, zip(*map(known.__getitem__, keys), strict=True))), image_groups
 
     def create_collator(self, records: Sequence[Record], augment: bool = False) -> BatchCollator:
         return BatchCollator(self, records, augment)
 
     def require_capacity(self, splits: Splits) -> None:
-        training, validation = ({record.image_hash for record in splits.get(name, [])} for name in ("train", "val"))
+        training, validation = (
+            {image.file_hash for record in splits.get(name, []) for image in record.images} for name in ("train", "val")
+        )
         view_count = len(training) * (self.settings.encoders.views - 1)
         require_image_capacity(self.vision, len(training | validation), view_count)
 
@@ -112,7 +124,10 @@ class DCI(FusionCore):
         dictionaries.update_contexts(self, output.patches, batch, gather)
         if not (len(self.network.visual_dictionary) and self.settings.network.visual_dictionary == "data"):
             return None
-        regions = (*self._pending_regions, dictionaries.compute_batch_regions(output.patches, batch))
+        regions = (
+            *self._pending_regions,
+            dictionaries.compute_batch_regions(output.patches, batch, self.summary.max_image_count),
+        )
         self._pending_regions = () if has_stepped else regions
         return dictionaries.update_prototypes(self, gather(torch.cat(regions))) if has_stepped else None
 
@@ -120,6 +135,9 @@ class DCI(FusionCore):
         return self.network.visual_dictionary()
 
     def call_with_static_shapes(self, function: Callable[[Any], Any], inputs: ModelInputs) -> NetworkOutput:
+        if inputs.image_groups is not None:
+            # `pad_batch` has no buckets for groups of images, so this runs without a graph.
+            return type(self).forward(self, inputs)
         output = function(pad_batch(inputs, self.text.config["max_tokens"]))
         return output._replace(patches=output.patches[: count_images(inputs)])
 
@@ -163,7 +181,7 @@ class DCI(FusionCore):
             self.train(was_training)
 
     def iterate_image_features(self, records: Sequence[Record], limit: int | None = None) -> Iterator[ImageFeatures]:
-        selected = sorted({record.image_hash: record for record in records}.items())[:limit]
+        selected = sorted({record.image_hash: record for record in separate_images(records)}.items())[:limit]
         batches = BatchCollator(self, [record for _, record in selected]).iterate_image_features(self, IMAGE_BATCH_SIZE)
         for _ in range(0, len(selected), IMAGE_BATCH_SIZE):
             with self._use_evaluation_mode():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dci_lightning.models.base.image_groups import average_groups
 from dci_lightning.models.causal.backdoor import BackdoorAdjustment
 from dci_lightning.models.causal.dictionaries import Dictionary
 from dci_lightning.models.causal.instrument import Instrument
@@ -16,6 +17,7 @@ from dci_lightning.models.encoders.base import TextEncoder, VisionEncoder
 from dci_lightning.models.fusion.attention import Fusion
 from dci_lightning.models.fusion.batch import CandidateInputs, EncoderOutput, ModelInputs
 from dci_lightning.models.fusion.decoders import AnswerClassifier, TextDecoder
+from dci_lightning.models.fusion.image_order import ImageOrder
 from dci_lightning.models.fusion.lexicon import Lexicon
 from dci_lightning.models.fusion.projection import Projection
 from dci_lightning.models.fusion.terms import TermEmbedding
@@ -46,9 +48,9 @@ class NetworkOutput(NamedTuple):
     confounder_source: Tensor  # the input of C's head
     raw: Tensor  # [f_v ‖ f_q] (B, 2d)
     adjusted: Tensor  # the same after Eq. 8
-    image_attention: Tensor | None  # (I, K), prototypes then concepts
+    image_attention: Tensor | None  # (G, K), prototypes then concepts
     question_attention: Tensor | None  # (Q, K)
-    patch_attention: Tensor  # the readout's (B, heads, 1 + P), of which the first is on the pooled output
+    patch_attention: Tensor  # the readout's (B, heads, 1 + N × P), of which the first is on the pooled output
     patches: Tensor  # the vision encoder's (I, P, token_dim)
     novelty: Tensor | None = None  # of the image and the question (B, 2), from `DCI` in evaluation mode
     image_scores: Tensor | None = None  # likewise, if the readout has a probe
@@ -62,6 +64,7 @@ class DCINetwork(nn.Module):
         text: TextEncoder,
         lexicon: Lexicon,
         concept_count: int,
+        max_image_count: int = 1,
     ) -> None:
         """`vision` and `text` supply only their output dimensions."""
         super().__init__()
@@ -86,6 +89,7 @@ class DCINetwork(nn.Module):
         self.question_terms = None
         if lexicon.question_terms is not None:
             self.question_terms = TermEmbedding(len(lexicon.question_terms), hidden_dim, 0.1, LEXICAL_DROPOUT)
+        self.image_order = ImageOrder(max_image_count, hidden_dim) if max_image_count > 1 else None
 
     def decode(
         self, decoder_inputs: DecoderInputs, adjust: bool = True
@@ -117,19 +121,26 @@ class DCINetwork(nn.Module):
         dictionary = self.get_joint_dictionary() if self.settings.backdoor else None
         patches, image_attention = self.image_adjustment(raw_image, patches, dictionary)
         words, question_attention = self.text_adjustment(raw_question, words, dictionary)
+        groups, patch_mask = inputs.image_groups, None
+        if self.image_order is not None:
+            assert groups is not None
+            raw_image, (patches, patch_mask) = (
+                self.image_order.pool(raw_image, groups),
+                self.image_order(patches, groups),
+            )
+            image_attention = None if image_attention is None else average_groups(image_attention, groups)
 
         mask = F.pad(inputs.question_mask, (1, 0), value=True)[inputs.question_indices]
         shift = (
             0.0 if self.question_terms is None else LEXICAL_SCALE * self.question_terms(inputs.lexical.question_terms)
         )
         fused, patch_attention = self.fusion(
-            words.index_select(0, inputs.question_indices), mask, patches, inputs, shift
+            words.index_select(0, inputs.question_indices), mask, patches, inputs, shift, patch_mask
         )
         source = fused
         if self.settings.confounder_source == "image":
-            source = self.image_projection.pooled_normalizer(visible.pooled_output.detach(), erase=False)[
-                inputs.image_indices
-            ]
+            source = self.image_projection.pooled_normalizer(visible.pooled_output.detach(), erase=False)
+            source = average_groups(source, groups)[inputs.image_indices]
         instrument, confounder, purified = self.instrument(fused, source)
 
         def concatenate_pairs(image_rows: Tensor, question_rows: Tensor) -> Tensor:
@@ -142,7 +153,8 @@ class DCINetwork(nn.Module):
         question = self.text_projection.pooled_normalizer(questions.pooled_output.detach())[inputs.question_indices]
         context = None
         if self.intervention is not None:
-            context = self.intervention.assign_contexts(self.compute_backgrounds(visible.tokens))[inputs.image_indices]
+            backgrounds = average_groups(self.compute_backgrounds(visible.tokens), groups)
+            context = self.intervention.assign_contexts(backgrounds)[inputs.image_indices]
         decoder_inputs = DecoderInputs(purified, question, context, inputs.lexical.candidates)
         return NetworkOutput(
             *self.decode(decoder_inputs),

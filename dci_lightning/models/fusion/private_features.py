@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dci_lightning.data.patients import group_patients
+from dci_lightning.data.patients import group_patients, separate_images
 from dci_lightning.data.records import Record
 from dci_lightning.models.base.novelty import VALIDATION_QUANTILE
 from dci_lightning.models.base.patient_means import PatientFeatures, recompute_centroids, replace_rare_entries
@@ -60,6 +60,7 @@ def replace_rare_features(weights: dict[str, Tensor], model: FusionCore, trainin
 @torch.no_grad()
 def _encode_records(model: FusionCore, training: Sequence[Record]) -> list[PatientFeatures]:
     """Return the features of the regions, backgrounds, images and questions."""
+    training = [*separate_images(training)]
     image_patients = group_patients(training, lambda record: [record.image_hash])
     sample = set(sorted(image_patients)[:MAX_IMAGE_COUNT])
     records = [record for record in training if record.image_hash in sample]

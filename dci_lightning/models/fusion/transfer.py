@@ -51,6 +51,8 @@ def select_transferred_weights(
         ) is not None:
             indices = torch.tensor(rows, dtype=torch.long)
             state[key][: len(rows)][indices != UNKNOWN_INDEX] = weights[key][indices[indices != UNKNOWN_INDEX]]
+        elif key.startswith("model.network.image_order."):
+            state[key][: len(weights[key])] = weights[key][: len(state[key])]
         elif not key.startswith(DATA_SPECIFIC_STATE):
             state[key] = weights[key]
     return state
