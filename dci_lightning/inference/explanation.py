@@ -25,7 +25,7 @@ class Explanation:
     """An answer, and what it was based on.
 
     Attributes:
-        heatmaps: For each of `images`, over the patch grid, from 0 to 1 on one scale. All zeros if the answer is withheld.
+        heatmaps: Over each image's patch grid, from 0 to 1 on one scale. All zeros if the answer is withheld.
         method: The name of the heat map's method. Empty if the model has none.
         prototypes: The prototypes with the most attention in the backdoor adjustment, and their share of it.
         concepts: The same for the concepts.

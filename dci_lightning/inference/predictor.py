@@ -26,8 +26,8 @@ BATCH_SIZE = 256
 class Predictor:
     """Answers questions with a checkpoint. The latest images' features are kept for the next question.
 
-    `image` is a path, a Pillow image, a NumPy array or a tensor, or a list of those in the order of training. A path may
-    be a volume. `choices` restricts the answer to those texts.
+    `image` is a path, a Pillow image, a NumPy array or a tensor, or a list of those in the order of training. A path
+    may be a volume. `choices` restricts the answer to those texts.
 
     Attributes:
         abstain: Whether to withhold the answer about an image or question that is unlike the training data.
