@@ -13,6 +13,7 @@ from dci_lightning.imaging.loading import HEADER_BYTES, ImageSource, is_dicom, o
 from dci_lightning.utils.errors import UserError, require
 
 NIFTI_SUFFIXES = (".nii", ".nii.gz")
+MAX_SAMPLED_FILES = 16
 
 type ImageSources = ImageSource | Sequence[ImageSource]
 
@@ -55,7 +56,7 @@ def _read_header(path: Path) -> bytes:
 
 def is_series_directory(path: Path) -> bool:
     with suppress(OSError, ValueError):
-        return len([*islice(filter(is_dicom_file, _iterate_files(path)), 2)]) == 2
+        return sum(map(is_dicom_file, islice(_iterate_files(path), MAX_SAMPLED_FILES))) > 1
     return False
 
 

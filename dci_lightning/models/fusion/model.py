@@ -72,12 +72,12 @@ class DCI(FusionCore):
 
     def collate(self, records: Sequence[Record], images: Sequence[ImageSources] | Tensor | None = None) -> LabeledBatch:
         has_groups, indices = self.summary.max_image_count > 1, torch.arange(len(records))
-        is_resized = isinstance(images, Tensor) and images.shape[1:] == (3, self.image_size, self.image_size)
-        if isinstance(images, Tensor) and is_resized and images.dtype == torch.uint8:
+        shape = (3, self.image_size, self.image_size)
+        if isinstance(images, Tensor) and images.shape[1:] == shape and images.dtype == torch.uint8:
             pixels = images.permute(0, 2, 3, 1)
             return collate_uncached(self, records, pixels, indices, indices[:, None] if has_groups else None)
         groups = self.list_images(records, images)
-        if not (self.training or is_resized) and len({tuple(map(id, group)) for group in groups}) == 1:
+        if not (self.training or isinstance(images, Tensor)) and len({tuple(map(id, group)) for group in groups}) == 1:
             features, image_groups = self._encode_latest(groups[0], has_groups)
             return collate_uncached(self, records, features, 0 * indices, image_groups)
         keys = [[f"{row} {column}" for column in range(len(group))] for row, group in enumerate(groups)]
