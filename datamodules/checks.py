@@ -30,7 +30,8 @@ def check_records(
         if not (image_problems := [errors[path] for path in dict.fromkeys(paths) if path in errors]):
             record.set_sources([references[path] for path in paths])
         text_problem = find_question_problem(record.question) or _find_mojibake(record)
-        for problem in filter(None, [text_problem, *(image_problems or [_find_image_problem(record)])]):
+        layout_problem = None if image_problems else _find_image_problem(record)
+        for problem in filter(None, [text_problem, *image_problems, layout_problem]):
             origins_by_problem.setdefault(problem, []).append(record.origin)
     record_problems = [f"{summarize_items(origins)}: {problem}" for problem, origins in origins_by_problem.items()]
     raise_if_problems([*problems, *record_problems], source)

@@ -13,7 +13,8 @@ from dci_lightning.utils.errors import UserError
 
 def load_references(paths: Iterable[Path], slice_count: int) -> tuple[dict[Path, ImageReference], dict[Path, str]]:
     """Return a reference for each valid path, and the errors of the others."""
-    file_hashes, volumes, errors = {}, {}, {}
+    file_hashes: dict[Path, str] = {}
+    volumes, errors = {}, {}
     for path in dict.fromkeys(paths):
         try:
             if is_volume(path):

@@ -16,7 +16,8 @@ from dci_lightning.utils.errors import raise_if_problems
 
 def shuffle_images(records: Sequence[Record]) -> list[Record]:
     """Give each question the images of another record that has equally many."""
-    by_count, replacements = defaultdict(list), {}
+    by_count = defaultdict(list)
+    replacements: dict[str, Sequence[ImageReference]] = {}
     for record in {record.image_hash: record for record in records}.values():
         by_count[record.image_count].append(record)
     for group in by_count.values():

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -21,7 +22,7 @@ type ImageSources = ImageSource | Sequence[ImageSource]
 def read_images(sources: ImageSources, slice_count: int) -> list[Image.Image]:
     """Return one source, or a list or tuple of them, as 8-bit RGB images. A volume gives `slice_count`."""
     images: list[Image.Image] = []
-    source_list = sources if isinstance(sources, list | tuple) else [sources]
+    source_list: Sequence[Any] = sources if isinstance(sources, list | tuple) else [sources]
     check_image_count(len(source_list))
     for source in source_list:
         if isinstance(source, str | os.PathLike) and is_volume(Path(source)):
