@@ -38,7 +38,7 @@ def extract_embedded_image(cell: object) -> object:
 
     A cell with several images gives a list.
     """
-    if (items := parse_list(cell)) is not None:
+    if (items := parse_list(cell.strip() if isinstance(cell, str) else cell)) is not None:
         if len(items) > MAX_IMAGE_COUNT:
             return InvalidCell(f"is a list of {len(items):,}, over the limit of {MAX_IMAGE_COUNT} images")
         if len(items) > 1:

@@ -40,7 +40,8 @@ def test_columns_positions_and_lists_give_the_same_images(rows):
     Path("lists.json").write_text(json.dumps(cells))
     Path("bare.csv").write_text("".join(f"{prior},{current},Larger?,yes\n" for current, prior in expected))
     positions = {"image": [2, 1], "question": 3, "answer": 4}
-    for table in (Table("lists.json"), Table("bare.csv", columns=positions), create_table(cells, {})):
+    padded = [row | {"image": f" {row['image']} "} for row in cells]
+    for table in (Table("lists.json"), Table("bare.csv", columns=positions), create_table(padded, {})):
         assert [*map(list_names, table.get_records("predict"))] == expected
     assert [*map(list_names, create_table(rows).get_records("predict"))] == expected
 
