@@ -79,5 +79,5 @@ def test_one_missing_image_is_not_replaced_by_its_mask(tmp_path):
 def test_directory_is_not_reported_as_missing(tmp_path):
     rows = create_rows(tmp_path)
     (tmp_path / "series").mkdir()
-    with pytest.raises(UserError, match="series is a directory; give one image file"):
+    with pytest.raises(UserError, match="series has no DICOM image; give an image file"):
         create_table(tmp_path, [*rows, rows[0] | {"image": "series"}]).get_records("train")

@@ -9,7 +9,7 @@ import yaml
 from generated_sweeps import create_site_rows, plan_directories, write_overlay, write_rows
 from helpers import get_only_run, load_weights, read_jsonl, run_cli
 
-from dci_lightning.datamodules import checks
+from dci_lightning.datamodules import references
 from dci_lightning.sweeps import identity
 from dci_lightning.sweeps.plan import read_plan
 
@@ -57,13 +57,13 @@ def test_changed_choices_and_accepted_answers_rerun():
 
 
 def test_changed_decoded_pixels_rerun(monkeypatch):
-    before, load_identities = plan_table(rows := create_site_rows()), checks.load_identities
+    before, load_identities = plan_table(rows := create_site_rows()), references.load_identities
 
     def load_other_pixels(paths):
         entries, errors = load_identities(paths)
         return {key: (*size, pixel_hash[::-1]) for key, (*size, pixel_hash) in entries.items()}, errors
 
-    monkeypatch.setattr(checks, "load_identities", load_other_pixels)
+    monkeypatch.setattr(references, "load_identities", load_other_pixels)
     assert plan_table(rows) != before
 
 
