@@ -40,7 +40,7 @@ def test_options_match_the_function_parameters(name):
             "ask --ckpt=m --image 1e3 --question 'a: b' --question [1] --choice yes --choice null --abstain False",
             {
                 "ckpt_path": "m",
-                "image": "1e3",
+                "image": ["1e3"],
                 "question": ["a: b", "[1]"],
                 "choice": ["yes", "null"],
                 "abstain": False,
