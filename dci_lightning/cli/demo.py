@@ -29,10 +29,10 @@ def demo(out: str) -> None:
         "\nIn training and validation, the site predicts a lesion's shape nine times in ten. At test, that is "
         f"reversed.\nDCI adjusts for the site. Test accuracy in percent:\n\n{format_table(rows)}"
     )
-    hits = [
+    correct_records = [
         record for record, text in zip(predictions.records, predictions.texts, strict=True) if is_correct(record, text)
     ]
-    example = next((record for record in hits if record.question_type == "shape"), predictions.records[0])
+    example = next((record for record in correct_records if record.question_type == "shape"), predictions.records[0])
     read_image(example.image).save(image := directory / "example.png")
     options = {
         "ckpt_path": directory / "best.ckpt",
