@@ -58,6 +58,7 @@ def test_the_share_of_the_sites_log_odds_that_is_learned(estimator, progress, sh
     assert fit_site_margins(estimator, progress) == pytest.approx([-2.197 * share, 2.197 * share], abs=0.06)
 
 
+@pytest.mark.slow
 def test_offsets_follow_the_answers_texts_and_not_their_columns():
     estimator = StratifiedEstimator(RECORDS)
     assert fit_site_margins(estimator, answers=("yes", "liver", "no")) == pytest.approx([0, 0], abs=0.06)

@@ -13,6 +13,8 @@ from dci_lightning.datamodules import references
 from dci_lightning.sweeps import identity
 from dci_lightning.sweeps.plan import read_plan
 
+pytestmark = pytest.mark.slow
+
 
 def plan_table(rows, **settings):
     (directory,) = plan_directories(write_overlay(**settings), table=write_rows(rows)).values()
