@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from jsonargparse import ArgumentParser
 
+from dci_lightning.cli.scoring_options import add_scoring_options
+
 
 class Command(NamedTuple):
     """`experiment_parameter` is the parameter of `function` that takes --config, --data.* and the like, if any."""
@@ -51,7 +53,7 @@ def build_parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         parsers[name].prog = f"lightning {name}"
     _add_inference_options(parsers["ask"], parsers["serve"], parsers["export"])
     _add_study_options(parsers["ablate"], parsers["cross_validate"], parsers["bench"], parsers["demo"])
-    _add_scoring_options(parsers["splits"], parsers["score"], parsers["compare"])
+    add_scoring_options(parsers["splits"], parsers["score"], parsers["compare"])
     return parser, parsers
 
 
@@ -99,30 +101,3 @@ def _add_study_options(ablate: ArgumentParser, cv: ArgumentParser, bench: Argume
     bench.add_argument("--out", default="runs/bench.json")
     bench.add_argument("--only", choices=["training", "scoring"], help="run one part alone")
     demo.add_argument("--out", default="runs", help="the parent of the run directories")
-
-
-def _add_scoring_options(splits: ArgumentParser, score: ArgumentParser, compare: ArgumentParser) -> None:
-    for parser in (splits, score, compare):
-        parser.epilog = "Describe the data as for `lightning test`: with --config and --data.*, or a run's --ckpt_path."
-    splits.add_argument("--output", required=True, metavar="DIR", help="for train.jsonl, val.jsonl and test.jsonl")
-    score.add_argument(
-        "--predictions", required=True, metavar="FILE", help="id and prediction, or question_id and text"
-    )
-    score.add_argument("--output", required=True, metavar="DIR", help="for metrics.json and predictions.jsonl")
-    compare.add_argument("inputs", nargs="+", metavar="RUN_OR_PREDICTIONS", help="each is compared with the first")
-    compare.add_argument("--output", metavar="DIR", help="for report.html, report.md and comparison.json")
-    compare.add_argument(
-        "--heatmap",
-        action="append",
-        dest="heatmap_ids",
-        metavar="ID",
-        help="draw every run's heat map for the question with this id, into --output; repeat it for several",
-    )
-    for parser in (score, compare):
-        parser.add_argument(
-            "--split",
-            action="extend",
-            nargs=1,
-            choices=["test", "val", "train", "all"],
-            help="the rows of the data to score, test by default; repeat it to combine splits",
-        )

@@ -1,0 +1,30 @@
+"""The options of the commands that load no model."""
+
+from jsonargparse import ArgumentParser
+
+
+def add_scoring_options(splits: ArgumentParser, score: ArgumentParser, compare: ArgumentParser) -> None:
+    for parser in (splits, score, compare):
+        parser.epilog = "Describe the data as for `lightning test`: with --config and --data.*, or a run's --ckpt_path."
+    splits.add_argument("--output", required=True, metavar="DIR", help="for train.jsonl, val.jsonl and test.jsonl")
+    score.add_argument(
+        "--predictions", required=True, metavar="FILE", help="id and prediction, or question_id and text"
+    )
+    score.add_argument("--output", required=True, metavar="DIR", help="for metrics.json and predictions.jsonl")
+    compare.add_argument("inputs", nargs="+", metavar="RUN_OR_PREDICTIONS", help="each is compared with the first")
+    compare.add_argument("--output", metavar="DIR", help="for report.html, report.md and comparison.json")
+    compare.add_argument(
+        "--heatmap",
+        action="append",
+        dest="heatmap_ids",
+        metavar="ID",
+        help="draw every run's heat map for the question with this id, into --output; repeat it for several",
+    )
+    for parser in (score, compare):
+        parser.add_argument(
+            "--split",
+            action="extend",
+            nargs=1,
+            choices=["test", "val", "train", "all"],
+            help="the rows of the data to score, test by default; repeat it to combine splits",
+        )
