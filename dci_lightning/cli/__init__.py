@@ -9,7 +9,8 @@ from typing import Any
 
 from jsonargparse import ArgumentParser
 
-from dci_lightning.cli.commands import COMMANDS, DATA_OPTIONS, EXPERIMENT, build_parsers
+from dci_lightning.cli.commands import COMMANDS, DATA_OPTIONS, EXPERIMENT, Command, build_parsers
+from dci_lightning.cli.modes import MODES
 from dci_lightning.training.determinism import convert_determinism_errors
 from dci_lightning.training.options import require_known_options
 from dci_lightning.utils.errors import UserError
@@ -31,6 +32,10 @@ def separate_experiment_options(parser: ArgumentParser, args: list[str]) -> tupl
     return own_args, experiment_options
 
 
+def select_command(name: str, args: list[str]) -> Command:
+    return mode.command if (mode := MODES.get(name)) and mode.is_selected(args) else COMMANDS[name]
+
+
 def parse_command(args: list[str]) -> tuple[str, dict[str, Any]]:
     """Return the subcommand and its function's arguments. Only the names of the experiment's options are checked."""
     parser, subparsers = build_parsers()
@@ -39,13 +44,19 @@ def parse_command(args: list[str]) -> tuple[str, dict[str, Any]]:
         parser.parse_args(args[:1])
     name, *own_args = args
     arguments: dict[str, Any] = {}
-    if parameter := COMMANDS[name].experiment_parameter:
+    command, subparser = select_command(name, own_args), subparsers[name]
+    if command is not COMMANDS[name]:
+        subparser = MODES[name].build_parser(name)
+    elif name in MODES and {"-h", "--help"} & set(own_args):
+        # The experiment's parser prints the help of the first form.
+        print(MODES[name].build_parser(name).format_help())
+    if parameter := command.experiment_parameter:
         if parameter == EXPERIMENT:
             own_args, arguments[parameter] = [], own_args
         else:
-            own_args, arguments[parameter] = separate_experiment_options(subparsers[name], own_args)
+            own_args, arguments[parameter] = separate_experiment_options(subparser, own_args)
         require_known_options(name, arguments[parameter])
-    arguments |= vars(subparsers[name].parse_args(own_args))
+    arguments |= vars(subparser.parse_args(own_args))
     if (model := arguments.pop("model", None)) and model.class_path:
         import_classes([model.class_path])
     return name, arguments
@@ -54,7 +65,7 @@ def parse_command(args: list[str]) -> tuple[str, dict[str, Any]]:
 @convert_determinism_errors()
 def run_command(args: list[str]) -> None:
     name, arguments = parse_command(args)
-    function = resolve_name(f"dci_lightning.{COMMANDS[name].function}")
+    function = resolve_name(f"dci_lightning.{select_command(name, args[1:]).function}")
     if DATA_OPTIONS not in arguments:
         # After the function's import, as Lightning sets its own log levels when it is imported.
         from dci_lightning.utils.logging_config import configure_logging

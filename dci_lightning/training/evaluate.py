@@ -1,17 +1,15 @@
-"""`lightning validate`, `test` and `predict`."""
+"""`lightning validate` and `test`."""
 
 import logging
 import tempfile
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 
-from dci_lightning.callbacks.task import gather_from_ranks
 from dci_lightning.checkpoints.refit_status import describe_unfinished_refit
 from dci_lightning.checkpoints.serialization import SELECTED_NAME, Checkpoint, get_run_directory
 from dci_lightning.data.records import Record, merge_validation
@@ -24,13 +22,12 @@ from dci_lightning.evaluation.result_files import describe_location, format_json
 from dci_lightning.evaluation.roc_curves import ROC_NAME, draw_roc_curves
 from dci_lightning.evaluation.scoring import is_correct, score_predictions
 from dci_lightning.evaluation.terminal import format_scores
-from dci_lightning.models.base.answers import Answer
+from dci_lightning.inference.answer_files import describe_answer
 from dci_lightning.module import DCIModule
 from dci_lightning.training import hardware
 from dci_lightning.training.experiment import DCICLI, REPORTING_DATA_SETTINGS
 from dci_lightning.training.run_directory import FORMAT, read_config
 from dci_lightning.utils.errors import UserError
-from dci_lightning.utils.files import create_numbered_directory
 
 log = logging.getLogger(__name__)
 
@@ -73,9 +70,9 @@ def open_checkpoint(experiment: DCICLI) -> tuple[Checkpoint, Path]:
 
 
 @contextmanager
-def create_evaluation_trainer(experiment: DCICLI) -> Iterator[Trainer]:
+def create_evaluation_trainer(experiment: DCICLI, *callbacks: Callback) -> Iterator[Trainer]:
     with tempfile.TemporaryDirectory() as directory:
-        yield experiment.create_trainer(Path(directory))
+        yield experiment.create_trainer(Path(directory), callbacks)
 
 
 def get_own_training_records(provenance: Provenance, data: RecordSource) -> list[Record]:
@@ -138,7 +135,7 @@ def evaluate(experiment: DCICLI) -> None:
     }
     prefix = "" if split == "test" else "validation_"
     files = {
-        PREDICTIONS_NAME: format_predictions(records, map(_describe_answer, outputs), chain(*data.splits.values())),
+        PREDICTIONS_NAME: format_predictions(records, map(describe_answer, outputs), chain(*data.splits.values())),
         ROC_NAME: draw_roc_curves(predictions),
         "metrics.json": format_json(metrics),
     }
@@ -150,34 +147,3 @@ def evaluate(experiment: DCICLI) -> None:
     if refit_notice:
         # Repeated, as the tables scroll the warning out of view.
         print(refit_notice)
-
-
-def predict(experiment: DCICLI) -> None:
-    data, (checkpoint, directory) = experiment.datamodule, open_checkpoint(experiment)
-    module, records = DCIModule.load_from_checkpoint(checkpoint), data.get_records("predict")
-    data.predict_in_order, module.abstain = False, experiment.config.abstain
-    with create_evaluation_trainer(experiment) as trainer:
-        batches = cast(list[list[Answer]], trainer.predict(module, datamodule=data, return_predictions=True))
-    answers = {answer.id: answer for part in gather_from_ranks(trainer, batches) for batch in part for answer in batch}
-    if trainer.is_global_zero:
-        if not experiment.config.output or (directory / "predictions.jsonl").exists():
-            directory = create_numbered_directory(directory, "predict-")
-        records = [record for record in records if record.id in answers]
-        predictions = format_predictions(records, (_describe_answer(answers[record.id]) for record in records))
-        write_results(directory, {"predictions.jsonl": predictions})
-        reasons = Counter(answer.reason for answer in answers.values() if answer.reason)
-        answered_count = sum(bool(answer.answer) for answer in answers.values())
-        print(f"Answered {answered_count:,} of {len(records):,} questions: {directory / 'predictions.jsonl'}")
-        for reason, count in reasons.most_common():
-            print(f"  {count:,} question(s): {reason}")
-
-
-def _describe_answer(answer: Answer) -> dict[str, object]:
-    return {
-        "prediction": answer.answer,
-        "confidence": answer.confidence,
-        "alternatives": answer.to_dict()["alternatives"],
-        "yes_probability": answer.yes_probability,
-        "abstained": answer.abstained,
-        "reason": answer.reason,
-    }
