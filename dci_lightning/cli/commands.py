@@ -23,7 +23,7 @@ COMMANDS = {
     "fit": Command("training.fit:fit", "Train a model, or resume a run.", EXPERIMENT),
     "validate": Command("training.evaluate:evaluate", "Score a checkpoint on the validation split.", EXPERIMENT),
     "test": Command("training.evaluate:evaluate", "Score a checkpoint on the test split.", EXPERIMENT),
-    "predict": Command("training.evaluate:predict", "Answer a table of questions.", EXPERIMENT),
+    "predict": Command("training.predict:predict", "Answer a table of questions.", EXPERIMENT),
     "audit": Command("audit.command:audit", "Measure what a checkpoint really uses, and look for leaks.", EXPERIMENT),
     "cross_validate": Command(
         "sweeps.cross_validation:run_cross_validation",
