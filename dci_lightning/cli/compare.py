@@ -9,6 +9,7 @@ from typing import NamedTuple
 from dci_lightning.cli.data_options import load_data, select_records
 from dci_lightning.data.answers import normalize_text
 from dci_lightning.data.records import Record
+from dci_lightning.datamodules.readers.prediction_files import PredictionColumns
 from dci_lightning.datamodules.readers.predictions import join_predictions, read_prediction_rows
 from dci_lightning.datamodules.readers.schema import Row
 from dci_lightning.evaluation.comparison import compare_predictions, create_report, describe_comparison
@@ -34,6 +35,7 @@ def compare_inputs(
     output: str | None,
     split: list[str] | None,
     heatmap_ids: list[str] | None,
+    prediction_columns: PredictionColumns | None,
     data_options: list[str],
 ) -> None:
     require(output or not heatmap_ids, "--heatmap requires --output, the directory for the figures.")

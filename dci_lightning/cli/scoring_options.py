@@ -3,12 +3,21 @@
 from jsonargparse import ArgumentParser
 
 
+def add_prediction_columns_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--prediction_columns",
+        type=dict[str, str | None] | None,
+        metavar="MAPPING",
+        help="the columns of a predictions file, such as '{id: qid, prediction: output}'",
+    )
+
+
 def add_scoring_options(splits: ArgumentParser, score: ArgumentParser, compare: ArgumentParser) -> None:
     for parser in (splits, score, compare):
         parser.epilog = "Describe the data as for `lightning test`: with --config and --data.*, or a run's --ckpt_path."
     splits.add_argument("--output", required=True, metavar="DIR", help="for train.jsonl, val.jsonl and test.jsonl")
     score.add_argument(
-        "--predictions", required=True, metavar="FILE", help="id and prediction, or question_id and text"
+        "--predictions", required=True, metavar="FILE", help="a table of answers, or an evaluation kit's output"
     )
     score.add_argument("--output", required=True, metavar="DIR", help="for metrics.json and predictions.jsonl")
     compare.add_argument("inputs", nargs="+", metavar="RUN_OR_PREDICTIONS", help="each is compared with the first")
@@ -21,6 +30,7 @@ def add_scoring_options(splits: ArgumentParser, score: ArgumentParser, compare: 
         help="draw every run's heat map for the question with this id, into --output; repeat it for several",
     )
     for parser in (score, compare):
+        add_prediction_columns_option(parser)
         parser.add_argument(
             "--split",
             action="extend",

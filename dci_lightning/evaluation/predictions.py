@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from dci_lightning.data.records import ImageReference, Record
 from dci_lightning.evaluation.clusters import get_cluster_names
+from dci_lightning.evaluation.extraction import extract_answers
 from dci_lightning.evaluation.result_files import format_jsonl
 from dci_lightning.evaluation.scoring import score_predictions
 from dci_lightning.utils.errors import UserError, get_first_line
@@ -25,6 +26,10 @@ class Predictions(NamedTuple):
     def compute_scores(self) -> dict[str, Any]:
         """Return every metric, with intervals."""
         return score_predictions(self.records, self.texts, intervals=True, yes_probabilities=self.yes_probabilities)
+
+    def extract_answers(self) -> "Predictions":
+        """Return a copy in which each text is reduced to its answer. A text that hedges or negates becomes empty."""
+        return self._replace(texts=[extraction.text for extraction in extract_answers(self.records, self.texts)])
 
 
 def describe_record(record: Record) -> dict[str, Any]:

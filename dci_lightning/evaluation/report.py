@@ -16,7 +16,8 @@ INCLUDES_ZERO_MARKER = "†"
 PARTIAL_MARKER = "*"
 GLOSSARY = {
     "accuracy": "The share of predictions that equal an accepted answer, ignoring case, spacing and a final period.",
-    "normalized accuracy": "Accuracy that also ignores punctuation, articles and the spelling of numbers up to ten.",
+    "normalized": "Accuracy that also ignores punctuation, articles and the spelling of numbers up to ten.",
+    "extracted": "Accuracy of the one answer that a prediction gives, without its reasoning, markup or sentence.",
     "open": "Questions with a free-form answer.",
     "closed": "Questions with a fixed set of answers, such as yes or no.",
     "token F1": "For open questions, the harmonic mean of the precision and the recall of the predicted words.",

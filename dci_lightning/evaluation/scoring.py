@@ -1,4 +1,4 @@
-"""The scoring function of validation, test, audit and reports. It compares whole answers as strings."""
+"""The scoring function of validation, test, audit and reports."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,12 +12,16 @@ from dci_lightning.data.choices import resolve_choice
 from dci_lightning.data.records import Record
 from dci_lightning.evaluation.clusters import get_cluster_names
 from dci_lightning.evaluation.differences import Difference, compute_paired_difference
+from dci_lightning.evaluation.extraction import Extraction, extract_answers
 from dci_lightning.evaluation.findings import score_findings
 from dci_lightning.evaluation.groups import get_column_group_name, get_group_indices, sort_group_names
 from dci_lightning.evaluation.intervals import compute_interval
 from dci_lightning.evaluation.labels import BinaryLabels, get_binary_labels
+from dci_lightning.evaluation.mentions import get_answer_key
 from dci_lightning.evaluation.statistics import estimate_auroc, estimate_mean
 from dci_lightning.evaluation.tokens import compute_token_overlap, tokenize_answer
+
+MAX_EXAMPLES, MAX_EXAMPLE_CHARACTERS = 3, 120
 
 
 def resolve_prediction(record: Record, prediction: str) -> str:
@@ -37,6 +41,15 @@ def is_correct(record: Record, prediction: str) -> bool:
 def compute_correctness(records: Sequence[Record], predictions: Sequence[str]) -> np.ndarray:
     """Return 1.0 for each correct prediction, and 0.0 for each other."""
     return np.array([is_correct(*pair) for pair in zip(records, predictions, strict=True)], dtype=float)
+
+
+def compute_extracted_correctness(records: Sequence[Record], extractions: Sequence[Extraction]) -> np.ndarray:
+    """Return 1.0 for each extracted answer that is an accepted answer in any spelling, and 0.0 for each other."""
+    values = [
+        is_extracted and get_answer_key(text) in map(get_answer_key, record.accepted_answers)
+        for record, (text, is_extracted) in zip(records, extractions, strict=True)
+    ]
+    return np.array(values, dtype=float)
 
 
 def score_predictions(
@@ -61,11 +74,13 @@ def score_predictions(
         "questions": {name: len(indices) for name, indices in groups.items()},
     }
     if intervals and records:
-        labels, clusters = get_binary_labels(records, yes_probabilities), _get_cluster_indices(records)
-        values = _compute_question_values(records, predictions, correctness, labels)
+        labels, clusters = get_binary_labels(records, yes_probabilities), get_cluster_indices(records)
+        extractions = extract_answers(records, predictions)
+        values = {"accuracy": correctness} | _compute_question_values(records, predictions, extractions, labels)
         scores = _estimate_metrics(groups, values, labels, clusters) | scores
         scores["worst_groups"] = _find_worst_groups(records, scores)
-        scores |= score_findings(records, correctness, labels, clusters)
+        scores["unextracted"] = _describe_unextracted(records, predictions, extractions)
+        scores |= score_findings(records, values["extracted_accuracy"], labels, clusters)
     return scores
 
 
@@ -76,32 +91,33 @@ def compute_group_differences(records: Sequence[Record], gains: np.ndarray) -> d
         records: The questions.
         gains: One model's correctness minus the other's, with shape (seeds, questions).
     """
-    clusters, groups = _get_cluster_indices(records), get_group_indices(records)
+    clusters, groups = get_cluster_indices(records), get_group_indices(records)
     return {
         name: compute_paired_difference(gains[:, groups[name]], clusters[groups[name]])
         for name in sort_group_names(groups)
     }
 
 
-def _get_cluster_indices(records: Sequence[Record]) -> np.ndarray:
+def get_cluster_indices(records: Sequence[Record]) -> np.ndarray:
     return np.unique(get_cluster_names(records), return_inverse=True)[1]
 
 
 def _compute_question_values(
-    records: Sequence[Record], predictions: Sequence[str], correctness: np.ndarray, labels: BinaryLabels
+    records: Sequence[Record], predictions: Sequence[str], extractions: Sequence[Extraction], labels: BinaryLabels
 ) -> dict[str, np.ndarray]:
     """Return each metric's value for each question, with NaN where the metric does not apply."""
+    correctness = compute_extracted_correctness(records, extractions)
     is_normalized_match, overlaps = np.zeros(len(records)), np.full((len(records), 2), np.nan)
     for index, (record, prediction) in enumerate(zip(records, predictions, strict=True)):
-        text, answers = resolve_prediction(record, prediction), record.accepted_answers
-        tokens = tokenize_answer(text)
+        text, answers = extractions[index].text, record.accepted_answers
+        tokens = tokenize_answer(resolve_prediction(record, prediction))
         is_normalized_match[index] = bool(tokens) and tokens in map(tokenize_answer, answers)
         if record.answer_type == "open":
             f1_scores, recalls = zip(*(compute_token_overlap(text, answer) for answer in answers), strict=True)
             overlaps[index] = max(f1_scores), max(recalls)
     return {
-        "accuracy": correctness,
         "normalized_accuracy": is_normalized_match,
+        "extracted_accuracy": correctness,
         "token_f1": overlaps[:, 0],
         "token_recall": overlaps[:, 1],
         "sensitivity": np.where(labels.is_positive, correctness, np.nan),
@@ -134,6 +150,21 @@ def _estimate_metrics(
         "metric_intervals": bounds,
         "metric_questions": counts,
     }
+
+
+def _describe_unextracted(
+    records: Sequence[Record], predictions: Sequence[str], extractions: Sequence[Extraction]
+) -> dict[str, Any]:
+    indices = [i for i, extraction in enumerate(extractions) if not extraction.is_extracted and predictions[i].strip()]
+    ids_by_text: dict[str, str] = {}
+    for index in indices:
+        text = " ".join(predictions[index].split()).encode("utf-8", "backslashreplace").decode()
+        is_long = len(text) > MAX_EXAMPLE_CHARACTERS
+        ids_by_text.setdefault(f"{text[:MAX_EXAMPLE_CHARACTERS]}..." if is_long else text, records[index].id)
+        if len(ids_by_text) == MAX_EXAMPLES:
+            break
+    examples = [{"id": identifier, "prediction": text} for text, identifier in ids_by_text.items()]
+    return {"questions": len(indices), "examples": examples}
 
 
 def _find_worst_groups(records: Sequence[Record], scores: dict[str, Any]) -> dict[str, dict[str, Any]]:

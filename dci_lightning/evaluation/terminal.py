@@ -12,10 +12,10 @@ from dci_lightning.evaluation.report import PARTIAL_MARKER, Report, Table, forma
 from dci_lightning.utils.errors import escape_control_characters
 
 LINE_WIDTH = 100
-MAX_LABEL_WIDTH = 30
+MIN_LABEL_WIDTH, MAX_LABEL_WIDTH = 20, 30
 # For each table, its title and the headers of its metrics.
 METRIC_TABLES = {
-    "all questions": {"accuracy": "accuracy", "normalized_accuracy": "normalized accuracy"},
+    "all questions": {"accuracy": "accuracy", "normalized_accuracy": "normalized", "extracted_accuracy": "extracted"},
     "open questions": {"token_f1": "token F1", "token_recall": "token recall"},
     "yes/no questions": {"sensitivity": "sensitivity", "specificity": "specificity", "auroc": "AUROC"},
 }
@@ -27,12 +27,15 @@ def format_table(rows: Sequence[Mapping[str, str]]) -> str:
         [escape_control_characters(cell) for cell in row] for row in (rows[0], *(r.values() for r in rows))
     )
     value_count = len(headers) - 1
+    value_width = sum(
+        max(len(header) + 2, *map(len, column)) + 2 for header, *column in [*zip(headers, *cells, strict=True)][1:]
+    )
     return tabulate(
         cells,
         headers,
         disable_numparse=True,
         colalign=["left", *["right"] * value_count],
-        maxcolwidths=[MAX_LABEL_WIDTH, *[None] * value_count],
+        maxcolwidths=[min(MAX_LABEL_WIDTH, max(MIN_LABEL_WIDTH, LINE_WIDTH - value_width)), *[None] * value_count],
     )
 
 
@@ -66,9 +69,19 @@ def create_score_tables(scores: Mapping[str, Any]) -> list[Table]:
     return tables + create_finding_tables(scores)
 
 
+def describe_unextracted(scores: Mapping[str, Any]) -> list[str]:
+    if not (count := scores["unextracted"]["questions"]):
+        return []
+    return [
+        f"No answer could be extracted from {count:,} of {scores['questions']['overall']:,} predictions, which name "
+        "no known answer, name several or negate one. They count as wrong. For example:",
+        *(f"  id {example['id']}: {example['prediction']}" for example in scores["unextracted"]["examples"]),
+    ]
+
+
 def describe_scores(scores: Mapping[str, Any]) -> list[str]:
     """Return the notes that accompany the tables of `create_score_tables`."""
-    notes = []
+    notes = describe_unextracted(scores)
     if scores["auroc"] and (missing_count := _count_missing_probabilities(scores, "overall")):
         count = scores["metric_questions"]["auroc"]["overall"]
         notes.append(

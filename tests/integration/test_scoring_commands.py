@@ -89,7 +89,9 @@ def test_id_problems_are_one_error(questions):
     assert not Path("out").exists()
 
 
-@pytest.mark.parametrize(("field", "value"), [("yes_probability", 70), ("question", "Other?"), ("prediction", ["a"])])
+@pytest.mark.parametrize(
+    ("field", "value"), [("yes_probability", 70), ("question", "Other?"), ("prediction", ["a", "b"])]
+)
 def test_an_invalid_cell_is_named(questions, field, value):
     rows = read_jsonl(write_predictions("p.jsonl", questions))
     rows[2][field] = value

@@ -10,6 +10,7 @@ from sklearn.metrics import accuracy_score, f1_score, recall_score, roc_auc_scor
 from dci_lightning.data.records import Record
 from dci_lightning.evaluation.groups import get_group_indices
 from dci_lightning.evaluation.scoring import is_correct, score_predictions
+from dci_lightning.evaluation.tokens import compute_token_overlap
 
 
 def test_any_accepted_answer_is_correct_and_groups_are_scored_separately():
@@ -57,10 +58,10 @@ def test_metrics_equal_scikit_learns(seed):
 
 @given(*[st.sets(st.sampled_from(["left", "right", "upper", "lobe", "lung"]), min_size=1)] * 2)
 def test_token_metrics_equal_scikit_learns(expected, predicted):
-    scores = score_predictions([create_record(0, " ".join(expected))], [" ".join(predicted)], intervals=True)
+    f1, recall = compute_token_overlap(" ".join(predicted), " ".join(expected))
     indicators = [[word in words for word in expected | predicted] for words in (expected, predicted)]
-    assert scores["token_f1"]["open"] == pytest.approx(100 * f1_score(*indicators))
-    assert scores["token_recall"]["open"] == pytest.approx(100 * recall_score(*indicators))
+    assert f1 == pytest.approx(f1_score(*indicators))
+    assert recall == pytest.approx(recall_score(*indicators))
 
 
 def test_token_metrics_use_the_best_accepted_answer_and_do_not_reward_repetition():

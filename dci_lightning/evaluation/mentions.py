@@ -1,0 +1,126 @@
+"""The occurrences of known answers in a text."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from dci_lightning.data.answers import normalize_text
+from dci_lightning.data.wording import CHINESE, stem_word
+from dci_lightning.evaluation.tokens import ARTICLES, NUMERALS
+
+_SPELLINGS = {
+    re.compile(r"\bx[- ]?rays?\b|\bradiograph[sy]?\b"): "xray",
+    re.compile(r"\bcomputed tomography\b"): "ct",
+    re.compile(r"\bmagnetic resonance(?: imaging)?\b"): "mri",
+    re.compile(r"n['’]t\b|(?<=\bcan)not\b"): " not",
+    re.compile(r"(?<=\d),(?=\d{3}\b)"): "",
+}
+# Unlike the VQA normalization, this keeps signs: "<5" is not ">5", and "A-" is not "A".
+_TOKEN = re.compile(
+    rf"\d+(?:\.\d+)+|还是|[{CHINESE}]|[^\W_{CHINESE}]+|[<>+≤≥]|(?<=\w)-(?![\w-])|(?<!\w)-(?=\d)|[,、/.;:!?。\n]"
+)
+_CLAUSE_END, _COMMA, _AND = ".", ",", "and"
+_SEPARATORS = (
+    dict.fromkeys([*".;:!?。\n", "but", "however", "while", "whereas"], _CLAUSE_END)
+    | dict.fromkeys(",、", _COMMA)
+    | dict.fromkeys(["and", "/", "和"], _AND)
+)
+_stem_word = lru_cache(2**16)(stem_word)
+Words = tuple[str, ...]
+
+
+class Tokens(NamedTuple):
+    """The words of a text without articles, and for each the separator before it: ".", ",", "and" or nothing."""
+
+    words: Words
+    separators: tuple[str, ...]
+
+    @property
+    def stems(self) -> list[str]:
+        return [*map(_stem_word, self.words)]
+
+
+@lru_cache(2**16)
+def tokenize_text(text: str) -> Tokens:
+    text = unicodedata.normalize("NFKC", text).casefold()
+    for pattern, replacement in _SPELLINGS.items():
+        text = pattern.sub(replacement, text)
+    words, separators, separator = [], [], _CLAUSE_END
+    tokens = _TOKEN.findall(text)
+    for token, following in zip(tokens, [*tokens[1:], _CLAUSE_END], strict=False):
+        if token in _SEPARATORS:
+            separator = separator if separator == _CLAUSE_END else _SEPARATORS[token]
+        # In "type A" and "A+", the letter is no article.
+        elif token not in ARTICLES or following in _SEPARATORS or following == "or" or not following[0].isalnum():
+            words.append(token if token == "none" else NUMERALS.get(token, token))
+            separators.append(separator)
+            separator = ""
+    return Tokens(tuple(words), tuple(separators))
+
+
+def get_answer_key(answer: str) -> Words:
+    """Return a key that is equal for spellings of one answer, such as "T2-weighted" and "T2 weighted"."""
+    return tokenize_text(answer).words or tuple(normalize_text(answer).split())
+
+
+class Mention(NamedTuple):
+    """`answer` occurs as the words from `start` up to `end`."""
+
+    answer: str
+    start: int
+    end: int
+
+
+class KnownAnswers:
+    """An index of answers, each in its most frequent spelling. The order of `answers` has no effect."""
+
+    def __init__(self, answers: Iterable[str]) -> None:
+        counts = Counter(filter(None, answers))
+        self._by_text: dict[str, str] = {}
+        self._by_key: dict[Words, str] = {}
+        self._by_stems: dict[Words, str] = {}
+        self._by_sorted_stems: dict[Words, set[Words]] = defaultdict(set)
+        lengths = defaultdict(set)
+        for answer in sorted(counts, key=lambda answer: (-counts[answer], answer)):
+            stems = tuple(tokenize_text(answer).stems)
+            self._by_text.setdefault(normalize_text(answer), answer)
+            self._by_key.setdefault(get_answer_key(answer), answer)
+            self._by_stems.setdefault(stems, answer)
+            self._by_sorted_stems[tuple(sorted(stems))].add(stems)
+            for stem in stems:
+                lengths[stem].add(len(stems))
+        self._lengths = {stem: sorted(values, reverse=True) for stem, values in lengths.items()}
+
+    def get_answer(self, text: str) -> str | None:
+        """Return the answer that the whole of `text` spells."""
+        return self._by_text.get(normalize_text(text)) or self._by_key.get(get_answer_key(text))
+
+    def find_mentions(self, tokens: Tokens) -> list[Mention]:
+        """Return the longest non-overlapping mentions. Inflection, synonyms and the order of words may differ."""
+        stems, mentions, start = tokens.stems, [], 0
+        # For each index, the number of consecutive words of one clause that occur in some answer.
+        run_lengths = [0] * (len(stems) + 1)
+        for index in reversed(range(len(stems))):
+            if stems[index] in self._lengths:
+                is_last = index + 1 == len(stems) or tokens.separators[index + 1] == _CLAUSE_END
+                run_lengths[index] = 1 if is_last else 1 + run_lengths[index + 1]
+        while start < len(stems):
+            for length in self._lengths.get(stems[start], ()):
+                end = start + length
+                if length <= run_lengths[start] and (answer := self._match(tokens.words[start:end], stems[start:end])):
+                    mentions.append(Mention(answer, start, end))
+                    start = end
+                    break
+            else:
+                start += 1
+        return mentions
+
+    def _match(self, words: Words, stems: list[str]) -> str | None:
+        if not (orders := self._by_sorted_stems.get(tuple(sorted(stems)))):
+            return None
+        # "left lung, right" and "right lung, left" are different answers, so their order decides.
+        order = next(iter(orders)) if len(orders) == 1 else tuple(stems)
+        return self._by_key.get(words) or self._by_stems.get(order)
