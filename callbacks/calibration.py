@@ -40,10 +40,10 @@ class TemperatureScaling(Metric):
         super().__init__()
         self.add_state("brier_scores", torch.zeros(len(TEMPERATURES), dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, logits: Tensor, is_accepted: Tensor) -> None:
-        is_correct = is_accepted.gather(1, logits.argmax(1, keepdim=True))[:, 0].float()
-        confidences = torch.stack([(logits / value).softmax(1).amax(1) for value in TEMPERATURES.tolist()])
-        self.brier_scores += ((confidences - is_correct) ** 2).sum(1)
+    def update(self, logits: Tensor, is_accepted: Tensor, top_columns: Tensor) -> None:
+        """`top_columns` (B, 1) are the answers given."""
+        confidences = torch.stack([(logits / t).softmax(1).gather(1, top_columns) for t in TEMPERATURES.tolist()])
+        self.brier_scores += ((confidences - is_accepted.gather(1, top_columns).float()) ** 2).sum((1, 2))
 
     def compute(self) -> Tensor:
         return TEMPERATURES[int(self.brier_scores.argmin())]
@@ -66,7 +66,8 @@ class Calibration:
             values |= self._fit_readout(trainer, model, batches, weights)
         for output, records in batches:
             candidates, scores = model.score_candidates(output, records)
-            scaling.update(scores, candidates.find_columns([r.accepted_answers for r in records]).to(model.device))
+            is_accepted = candidates.find_columns([record.accepted_answers for record in records])
+            scaling.update(scores, is_accepted.to(model.device), candidates.rank(scores, 1))
         model.temperature.copy_(scaling.compute())
         return values
 
@@ -76,7 +77,7 @@ class Calibration:
         rows = {}
         with use_float32(model.device):
             for output, records in batches:
-                candidates = model.get_candidates(records)
+                candidates = model.get_candidates(records, output)
                 margins = candidates.compute_margins(candidates.select(model.decode(output)))
                 pairs = model.readout.stack_margins(margins, output.image_scores, [r.question for r in records])
                 for record, pair in zip(records, pairs.tolist(), strict=True):

@@ -37,7 +37,14 @@ from dci_lightning.models.base import Answer, Batch, LossTerm, ModelOutput, VQAM
 from dci_lightning.models.base.batches import move_batch
 from dci_lightning.models.base.schedule import LinearSchedule, get_schedule_limits
 from dci_lightning.models.encoders import TextEncoder, VisionEncoder
-from dci_lightning.settings import EncoderSettings, LossSettings, NetworkSettings, OptimizerSettings, Settings
+from dci_lightning.settings import (
+    EncoderSettings,
+    GenerativeSettings,
+    LossSettings,
+    NetworkSettings,
+    OptimizerSettings,
+    Settings,
+)
 from dci_lightning.utils.errors import UserError, require
 from dci_lightning.utils.lightning_internals import set_up_train_dataloader
 from dci_lightning.utils.plugins import find_subclass, get_subclass
@@ -58,6 +65,7 @@ class DCIModule(LightningModule):
         text_encoder: An instance of a user-defined encoder, in place of `encoders.text`.
         class_path: Your own VQAModel's MODULE.CLASS, in place of the paper's model.
         init_args: The keyword arguments of that class.
+        generative: A vision-language model, in place of the paper's model.
     """
 
     # Whether `predict_step` withholds its answer about an image or question that is unlike the training data.
@@ -77,13 +85,14 @@ class DCIModule(LightningModule):
         text_encoder: TextEncoder | None = None,
         class_path: str | None = None,
         init_args: dict[str, Any] | None = None,
+        generative: GenerativeSettings = GenerativeSettings(),
     ) -> None:
         super().__init__()
         if vision_encoder is not None:
             encoders = replace(encoders, vision=f"custom:{type(vision_encoder).__name__}")
         if text_encoder is not None:
             encoders = replace(encoders, text=f"custom:{type(text_encoder).__name__}")
-        self.settings = Settings(encoders, network, loss, optimizer, class_path, init_args)
+        self.settings = Settings(encoders, network, loss, optimizer, class_path, init_args, generative)
         self.save_hyperparameters(self.settings.to_flat_dict())
         # A tuple, so that they are registered only as submodules of `model`.
         self.encoder_instances = (vision_encoder, text_encoder)
@@ -118,7 +127,8 @@ class DCIModule(LightningModule):
         is_device = isinstance(map_location, str | torch.device)
         if not isinstance(checkpoint, Checkpoint):
             checkpoint = Checkpoint.open(checkpoint, "cpu" if is_device else map_location)
-        require(not kwargs.keys() & {"encoders", "network"}, "encoders and network are fixed by the checkpoint.")
+        fixed_names = sorted(kwargs.keys() & {"encoders", "network", "generative"})
+        require(not fixed_names, f"{' and '.join(fixed_names)} cannot be given: they are fixed by the checkpoint.")
         module = cls(**vars(checkpoint.settings) | kwargs)
         module._set_model(checkpoint.load_model(*module.encoder_instances), checkpoint.load_provenance())
         # Inference does not need the user's loss terms, whose classes may not be imported.

@@ -9,6 +9,11 @@ Source = Literal["data", "random", "none"]
 ESTIMATOR_NAMES = ("auto", "none", "stratified", "ipw", "group_dro", "last_layer", "logit_adjustment")
 # Null leaves these to the estimator, or to the checkpoint of a resumed run.
 DERIVED_SETTINGS = ("network.erasure", "network.probe", "network.offset_share")
+# The settings of `network`, `loss` and `optimizer` that a generative model does not read.
+FUSION_SETTINGS = (
+    *("depth", "heads", "dropout", "feature_dropout", "decoder", "lexical"),
+    *("momentum", "label_smoothing", "localization", "encoder_lr"),
+)
 
 
 def _validate_range(settings: object, low: float, high: float, *names: str) -> None:
@@ -65,6 +70,43 @@ class EncoderSettings:
             self.second_vision is None or not self.vision.startswith("custom:"),
             f"second_vision ({self.second_vision}) cannot be combined with a vision_encoder instance.",
         )
+
+
+@dataclass(frozen=True)
+class GenerativeSettings:
+    """A vision-language model with a LoRA adapter, in place of the encoders, the fusion layers and the decoder.
+
+    Args:
+        model: The Hub name or directory of a transformers image-text-to-text model. Null gives the paper's model.
+        revision: A Hub branch, tag or commit. A checkpoint stores the commit that it resolves to.
+        frozen_dtype: The type of the frozen weights.
+        image_size: Side of the square image that the model's processor gets.
+        prompt: The text that follows the images. {question} is replaced by the question.
+        rank: LoRA's rank, on every projection of the adapted layers.
+        alpha: LoRA's update is scaled by alpha / rank.
+        layers: Adapt only this many last layers of the language model. Null adapts all.
+        max_answer_tokens: Generation stops after this many tokens.
+        checkpoint_activations: Recompute activations in the backward pass, which saves memory and costs time.
+        zero_shot: Use the model as it is, with no training and no causal part.
+    """
+
+    model: str | None = None
+    revision: str | None = None
+    frozen_dtype: Literal["float32", "bfloat16"] = "float32"
+    image_size: int = 512
+    prompt: str = "{question}"
+    rank: int = 16
+    alpha: float = 32.0
+    layers: int | None = None
+    max_answer_tokens: int = 32
+    checkpoint_activations: bool = False
+    zero_shot: bool = False
+
+    def __post_init__(self) -> None:
+        _validate_range(self, 32, 2048, "image_size")
+        _validate_range(self, 1, 1024, "rank", "alpha", "layers", "max_answer_tokens")
+        require("{question}" in self.prompt, f"prompt ({self.prompt!r}) must contain {{question}}.")
+        require(self.model or not self.zero_shot, "zero_shot requires --model.generative.model.")
 
 
 @dataclass(frozen=True)
@@ -227,8 +269,16 @@ class Settings:
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     class_path: str | None = None
     init_args: dict[str, Any] | None = None
+    generative: GenerativeSettings = field(default_factory=GenerativeSettings)
 
     def __post_init__(self) -> None:
+        if model := self.generative.model:
+            require(not self.class_path, f"Set either class_path ({self.class_path}) or generative.model ({model}).")
+            require(
+                not self.network.has_intervention,
+                f"The intervention adjusts a fixed list of answers, which a generative model ({model}) lacks. "
+                "Set --model.network.intervention false, and an estimator other than logit_adjustment.",
+            )
         require(self.class_path or not self.init_args, f"init_args ({self.init_args}) requires class_path.")
 
     @classmethod
@@ -240,6 +290,7 @@ class Settings:
             OptimizerSettings(**values.get("optimizer", {})),
             values.get("class_path"),
             values.get("init_args"),
+            GenerativeSettings(**values.get("generative", {})),
         )
 
     @property
@@ -250,11 +301,12 @@ class Settings:
 
     def without_classes(self) -> Self:
         network = replace(self.network, estimator="auto") if "." in self.network.estimator else self.network
-        return type(self)(self.encoders, network, replace(self.loss, extra_terms=None), self.optimizer)
+        loss = replace(self.loss, extra_terms=None)
+        return replace(self, network=network, loss=loss, class_path=None, init_args=None)
 
     def describe_encoders(self) -> dict[str, Any]:
-        if self.class_path:
-            return {"vision": self.class_path, "text": self.class_path, "pretrained": True}
+        if name := self.class_path or self.generative.model:
+            return {"vision": name, "text": name, "pretrained": True}
         return {name: getattr(self.encoders, name) for name in ("vision", "text", "pretrained")}
 
     def to_flat_dict(self) -> dict[str, Any]:
@@ -268,11 +320,13 @@ class Settings:
 
     def describe_changes(self, other: Self) -> str:
         """Name the settings in which `other` would continue this model's training differently."""
-        ignored = ("encoders.pmc_clip_weights", "encoders.pmc_clip_tokenizer", "optimizer.previous_schedules")
+        ignored = (
+            *("encoders.pmc_clip_weights", "encoders.pmc_clip_tokenizer"),
+            *("optimizer.previous_schedules", "generative.checkpoint_activations"),
+        )
         own, given = self.to_flat_dict(), other.to_flat_dict()
-        names = [
-            k for k in self.get_effective_settings() if k not in DERIVED_SETTINGS or None not in (own[k], given[k])
-        ]
+        effective = self.get_effective_settings() | {"generative.model": None}
+        names = [k for k in effective if k not in DERIVED_SETTINGS or None not in (own[k], given[k])]
         return ", ".join(f"{k} ({own[k]}, not {given[k]})" for k in names if k not in ignored and own[k] != given[k])
 
     def get_effective_settings(self) -> dict[str, Any]:
@@ -303,4 +357,9 @@ class Settings:
         if not network.backdoor or network.textual_dictionary == "none":
             unused += ["concepts"]
         values = self.to_flat_dict() | {"network.erasure": network.has_erasure, "network.probe": network.has_probe}
-        return {name: value for name, value in values.items() if name.partition(".")[2] not in unused}
+        unused += FUSION_SETTINGS if self.generative.model else ()
+        unused_groups: tuple[str, ...] = ("encoders.",) if self.generative.model else ("generative.",)
+        unused_groups += ("network.", "loss.", "optimizer.") * self.generative.zero_shot
+        return {
+            k: v for k, v in values.items() if k.partition(".")[2] not in unused and not k.startswith(unused_groups)
+        }

@@ -33,6 +33,7 @@ ARCHITECTURE_SETTINGS = (
     *("class_path", "init_args"),
     *(f"encoders.{name}" for name in ("vision", "text", "image_size", "grid", "second_vision", "second_image_size")),
     *(f"network.{name}" for name in ("width", "depth", "heads", "decoder", "lexical")),
+    *(f"generative.{name}" for name in ("model", "image_size", "rank", "alpha", "layers", "zero_shot")),
 )
 
 

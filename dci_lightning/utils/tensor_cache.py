@@ -4,7 +4,9 @@ import logging
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
 import xxhash
@@ -15,6 +17,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from dci_lightning.utils.cache_limit import EVICTABLE_KINDS, Lease, free_space
+from dci_lightning.utils.errors import UserError
 from dci_lightning.utils.files import compute_hash, get_cache_directory, guard_cache_write, write_atomically
 
 log = logging.getLogger(__name__)
@@ -101,6 +104,34 @@ class TensorCache:
         with guard_cache_write(SafetensorError), write_atomically(shard, durable=True) as temporary_path:
             save_file(tensors, temporary_path, checksums)
         return shard
+
+
+class CachedEntries:
+    """Memory-mapped entries by name. A pickled copy maps them again, so a worker process shares their pages."""
+
+    def __init__(
+        self,
+        cache: TensorCache,
+        keys: dict[str, str],
+        compute: Callable[[Sequence[str]], Iterable[CacheEntry]],
+        batch_size: int,
+    ) -> None:
+        self.cache, self.keys = cache, keys
+        self.entries = self._load(compute, batch_size)
+
+    @cached_property
+    def entries(self) -> dict[str, CacheEntry]:
+        def raise_missing(keys: Sequence[str]) -> NoReturn:
+            raise UserError("Cached features were deleted while the run was using them. Run the command again.")
+
+        return self._load(raise_missing, 1)
+
+    def _load(self, compute: Callable[[Sequence[str]], Iterable[CacheEntry]], batch_size: int) -> dict[str, CacheEntry]:
+        entries = self.cache.get_or_compute(self.keys.values(), compute, batch_size)
+        return {name: entries[key] for name, key in self.keys.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"cache": self.cache, "keys": self.keys}
 
 
 def _read_shard(shard: Path, keys: set[str]) -> dict[str, CacheEntry]:

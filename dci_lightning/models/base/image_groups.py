@@ -9,8 +9,12 @@ from dci_lightning.data.records import Record
 
 
 def create_groups(key_lists: Sequence[Sequence[str]], indices: Mapping[str, int]) -> Tensor:
-    length = max(map(len, key_lists))
-    return torch.tensor([[*(indices[key] for key in keys), *[-1] * (length - len(keys))] for keys in key_lists])
+    return pad_groups([[indices[key] for key in keys] for keys in key_lists])
+
+
+def pad_groups(index_lists: Sequence[Sequence[int]]) -> Tensor:
+    length = max(map(len, index_lists))
+    return torch.tensor([[*indices, *[-1] * (length - len(indices))] for indices in index_lists])
 
 
 def collect_groups(records: Sequence[Record]) -> dict[str, list[str]]:

@@ -65,6 +65,7 @@ class VQAModel(nn.Module):
         heatmap_method: The name of the method of `compute_heatmaps`. Empty if the model has none.
         calibration_keys: The prefixes of the state that is fitted on validation data, which a refit copies.
         takes_several_images: If true, `prepare_inputs` gets a tuple of images for each question.
+        generates_answers: If true, an answer may be any text.
     """
 
     temperature: Tensor
@@ -74,6 +75,7 @@ class VQAModel(nn.Module):
     concepts: Sequence[str] = ()
     heatmap_method = ""
     takes_several_images = False
+    generates_answers = False
     calibration_keys: tuple[str, ...] = ("temperature", "readout.blend", "readout.offsets")
 
     def __init__(self, context: ModelContext) -> None:
@@ -96,8 +98,8 @@ class VQAModel(nn.Module):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], *encoders: Any) -> Self:
-        settings, summary = Settings.from_dict(config["settings"]), TrainingSummary.from_dict(config["summary"])
-        return cls(ModelContext(settings, AnswerVocabulary(config["answers"]), summary), **settings.init_args or {})
+        context = ModelContext.from_config(config)
+        return cls(context, **context.settings.init_args or {})
 
     @classmethod
     def from_pretrained_config(
@@ -243,13 +245,14 @@ class VQAModel(nn.Module):
         """Return the logits under the current calibration. Those in `output` may have been dropped."""
         return output.logits
 
-    def get_candidates(self, records: Sequence[Record]) -> Candidates:
+    def get_candidates(self, records: Sequence[Record], output: ModelOutput | None = None) -> Candidates:
+        """Only a model that `generates_answers` requires `output`."""
         return ClassifierCandidates(self.answers, [record.choices for record in records])
 
     def score_candidates(self, output: ModelOutput, records: Sequence[Record]) -> tuple[Candidates, Tensor]:
         """Return the candidates, and their scores before the temperature."""
         with use_float32(self.device):
-            candidates = self.get_candidates(records)
+            candidates = self.get_candidates(records, output)
             scores = candidates.select(self.decode(output))
             if not len(self.readout.blend):
                 return candidates, scores
@@ -279,6 +282,8 @@ class VQAModel(nn.Module):
 
 
 def get_model_class(settings: Settings) -> type[VQAModel]:
+    if settings.generative.model is not None:
+        return resolve_name("dci_lightning.models.generative.model:GenerativeDCI")
     if settings.class_path is None:
         return resolve_name("dci_lightning.models.fusion.model:DCI")
     return get_subclass(VQAModel, settings.class_path)

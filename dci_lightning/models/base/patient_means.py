@@ -7,6 +7,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dci_lightning.data.patients import MIN_PATIENT_COUNT
+from dci_lightning.models.base.novelty import VALIDATION_QUANTILE
+
+# A sample can only underestimate a number of patients.
+MAX_IMAGE_COUNT = 4096
 
 
 class PatientFeatures(NamedTuple):
@@ -63,3 +67,20 @@ def recompute_centroids(centroids: Tensor, features: PatientFeatures) -> Tensor:
         if mean is not None or (mean := rare_features.average_nearest_patients(used_centroids[row])) is not None:
             result[row] = mean
     return F.normalize(result)
+
+
+def remove_detector(weights: dict[str, Tensor], prefix: str) -> None:
+    weights[f"{prefix}.centroids"].zero_()
+    weights[f"{prefix}.threshold"].fill_(torch.nan)
+
+
+def replace_detector(weights: dict[str, Tensor], prefix: str, features: PatientFeatures) -> None:
+    """Recompute the `NoveltyDetector` whose keys in `weights` have `prefix`."""
+    original = weights[f"{prefix}.centroids"]
+    weights[f"{prefix}.centroids"] = centroids = recompute_centroids(original, features)
+    # The threshold grows with the training distances, so that the export abstains about as often.
+    before, after = (
+        (1 - (F.normalize(features.vectors) @ entries.T).amax(1)).quantile(VALIDATION_QUANTILE)
+        for entries in (original, centroids)
+    )
+    weights[f"{prefix}.threshold"] += (after - before).clamp(min=0) if centroids.any() else torch.nan

@@ -20,7 +20,7 @@ class TrainingSummary:
         has_boxes: Whether any training question or answer names a box.
         example_questions: The questions that were asked about the most patients, and at least `MIN_PATIENT_COUNT`.
         vocabulary: None before format 3.
-        image_counts: The numbers of images that training questions have, ascending.
+        image_counts: The numbers of images that training questions have, ascending. Empty for a zero-shot model.
         slice_count: The number of slices that were read from a volume. None if training had no volume.
     """
 
@@ -42,10 +42,10 @@ class TrainingSummary:
 
     @property
     def max_image_count(self) -> int:
-        return self.image_counts[-1]
+        return max(self.image_counts, default=1)
 
     def find_image_count_problem(self, image_count: int) -> str | None:
-        if image_count in self.image_counts:
+        if image_count in self.image_counts or not self.image_counts:
             return None
         counts = " or ".join(map(str, self.image_counts))
         volumes = f", with a slice_count of {self.slice_count} for a volume" if self.slice_count else ""

@@ -29,6 +29,11 @@ class ModelContext(NamedTuple):
     answers: AnswerVocabulary
     summary: TrainingSummary
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "ModelContext":
+        settings, summary = Settings.from_dict(config["settings"]), TrainingSummary.from_dict(config["summary"])
+        return cls(settings, AnswerVocabulary(config["answers"]), summary)
+
 
 class Batch(NamedTuple):
     """`forward` gets only `inputs`, and so no label. A model's own NamedTuple may have further fields."""

@@ -29,6 +29,10 @@ class BackdoorAdjustment(nn.Module):
         sequence = torch.cat([self.mix_feature(pooled)[:, None], mixed_tokens], 1)
         if dictionary is None:
             return sequence, None
+        confounder_term, attention = self.compute_confounder_term(pooled, dictionary)
+        return sequence.add_(confounder_term[:, None]), attention
+
+    def compute_confounder_term(self, pooled: Tensor, dictionary: Tensor) -> tuple[Tensor, Tensor]:
+        """Return Eq. 8's product with E[c] (n, d), and the attention (n, K)."""
         attention = (self.query(pooled) @ self.key(dictionary).T / pooled.shape[-1] ** 0.5).softmax(-1)
-        expected_confounder = attention @ self.value(dictionary)
-        return sequence.add_(self.mix_confounder(expected_confounder)[:, None]), attention
+        return self.mix_confounder(attention @ self.value(dictionary)), attention

@@ -1,9 +1,12 @@
 """The confounder dictionaries D_v and D_t. Their entries are in the encoders' own feature spaces."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dci_lightning.settings import Source
 from dci_lightning.utils.errors import require
 
 
@@ -24,6 +27,12 @@ class Dictionary(nn.Module):
     def initialize(self, entries: Tensor) -> None:
         self.entries.copy_(entries)
         self.is_initialized = True
+
+    def fill(self, source: Source, compute_entries: Callable[[], Tensor], generator: torch.Generator) -> None:
+        """Initialize the entries from `source`, unless they were loaded from a checkpoint."""
+        if not self.is_initialized:
+            shape = self.entries.shape
+            self.initialize(compute_entries() if source == "data" else torch.randn(shape, generator=generator))
 
     def forward(self) -> Tensor:
         require(

@@ -27,6 +27,11 @@ def compute_region_features(patches: Tensor, boxes: Tensor) -> tuple[Tensor, Ten
     return (weights @ patches).float(), weights.sum(2) > 0
 
 
+def compute_salient_regions(patches: Tensor) -> Tensor:
+    """The features (I, R, token_dim) of each image's regions, without boxes."""
+    return compute_region_features(patches, patches.new_zeros(len(patches), REGIONS_PER_IMAGE, 4))[0]
+
+
 def compute_background(patches: Tensor) -> Tensor:
     """The mean (I, token_dim) of each image's four corners, which nearly always lie outside the patient."""
     side = round(patches.shape[1] ** 0.5)

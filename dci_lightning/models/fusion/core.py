@@ -14,13 +14,12 @@ from dci_lightning.models.base.image_groups import describe_groups
 from dci_lightning.models.base.model import EncoderState
 from dci_lightning.models.base.novelty import NoveltyDetector
 from dci_lightning.models.base.summary import TrainingSummary
-from dci_lightning.models.causal.concepts import find_frequent_concepts
+from dci_lightning.models.causal.concepts import select_concepts
 from dci_lightning.models.encoders.base import TextEncoder, VisionEncoder
 from dci_lightning.models.fusion.batch import EncoderOutput, ImageInputs, ModelInputs
 from dci_lightning.models.fusion.lexicon import Lexicon
 from dci_lightning.models.fusion.network import DCINetwork, NetworkOutput
 from dci_lightning.settings import Settings
-from dci_lightning.utils.errors import require
 
 ATTENTION, GRAD_CAM = "Attention", "Grad-CAM"
 
@@ -68,10 +67,7 @@ class FusionCore(VQAModel):
         """An untrained model with the answers and concepts of `training`. Encoders not given come from `settings`."""
         vision, text = instances or (None, None)
         questions = [record.question for record in training]
-        concepts = []
-        if settings.network.backdoor and settings.network.textual_dictionary != "none":
-            concepts = find_frequent_concepts(questions, settings.network.concepts)
-            require(concepts, "The training questions name no concept. Set --model.network.textual_dictionary none.")
+        concepts = select_concepts(questions, settings.network)
         vision = encoders.load_vision(settings.encoders) if vision is None else vision
         text = encoders.load_text(settings.encoders, questions) if text is None else text
         return cls(
@@ -131,5 +127,5 @@ class FusionCore(VQAModel):
     def decode(self, output: ModelOutput) -> Tensor:
         return self.network.decode(output.decoder_inputs)[0] if output.logits is None else output.logits
 
-    def get_candidates(self, records: Sequence[Record]) -> Candidates:
+    def get_candidates(self, records: Sequence[Record], output: ModelOutput | None = None) -> Candidates:
         return self.lexicon.get_candidates([r.question for r in records], [r.choices for r in records])

@@ -34,13 +34,8 @@ def initialize_dictionaries(model: FusionCore, training: BatchCollator, seed: in
         return cluster_features(features, settings.prototypes, seed)
 
     model.eval()
-    for dictionary, source, compute_entries in (
-        (network.textual_dictionary, settings.textual_dictionary, encode_concepts),
-        (network.visual_dictionary, settings.visual_dictionary, cluster_regions),
-    ):
-        if not dictionary.is_initialized:
-            shape = dictionary.entries.shape
-            dictionary.initialize(compute_entries() if source == "data" else torch.randn(shape, generator=generator))
+    network.textual_dictionary.fill(settings.textual_dictionary, encode_concepts, generator)
+    network.visual_dictionary.fill(settings.visual_dictionary, cluster_regions, generator)
     if network.intervention is not None and not (contexts := network.intervention.contexts).is_initialized:
         features = torch.cat(
             [network.compute_backgrounds(patches) for _, patches, _ in training.iterate_patches(model)]

@@ -1,11 +1,9 @@
 """Cached model inputs: the output of an encoder's frozen part, or a fully trainable vision encoder's pixels."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import batched
 from pathlib import Path
-from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -24,42 +22,13 @@ from dci_lightning.models.encoders.base import Encoder, TextEncoder, VisionEncod
 from dci_lightning.models.encoders.pair import concatenate_outputs
 from dci_lightning.models.fusion.batch import EncoderOutput, ImageInputs
 from dci_lightning.utils.cache_limit import require_capacity
-from dci_lightning.utils.errors import UserError
 from dci_lightning.utils.files import compute_hash
-from dci_lightning.utils.tensor_cache import CacheEntry, TensorCache
+from dci_lightning.utils.tensor_cache import CachedEntries, CacheEntry, TensorCache
 
 # Part of the cache key. Increment it when a change here alters the features or their layout.
 FEATURES_VERSION = 2
 IMAGE_BATCH_SIZE = 16
 QUESTION_BATCH_SIZE = 256
-
-
-class CachedEntries:
-    """Memory-mapped entries by name. A pickled copy maps them again, so a worker process shares their pages."""
-
-    def __init__(
-        self,
-        cache: TensorCache,
-        keys: dict[str, str],
-        compute: Callable[[Sequence[str]], Iterable[CacheEntry]],
-        batch_size: int,
-    ) -> None:
-        self.cache, self.keys = cache, keys
-        self.entries = self._load(compute, batch_size)
-
-    @cached_property
-    def entries(self) -> dict[str, CacheEntry]:
-        def raise_missing(keys: Sequence[str]) -> NoReturn:
-            raise UserError("Cached features were deleted while the run was using them. Run the command again.")
-
-        return self._load(raise_missing, 1)
-
-    def _load(self, compute: Callable[[Sequence[str]], Iterable[CacheEntry]], batch_size: int) -> dict[str, CacheEntry]:
-        entries = self.cache.get_or_compute(self.keys.values(), compute, batch_size)
-        return {name: entries[key] for name, key in self.keys.items()}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"cache": self.cache, "keys": self.keys}
 
 
 @torch.no_grad()

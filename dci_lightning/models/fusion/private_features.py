@@ -4,20 +4,22 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from dci_lightning.data.patients import group_patients, separate_images
 from dci_lightning.data.records import Record
-from dci_lightning.models.base.novelty import VALIDATION_QUANTILE
-from dci_lightning.models.base.patient_means import PatientFeatures, recompute_centroids, replace_rare_entries
+from dci_lightning.models.base.patient_means import (
+    MAX_IMAGE_COUNT,
+    PatientFeatures,
+    remove_detector,
+    replace_detector,
+    replace_rare_entries,
+)
 from dci_lightning.models.base.precision import use_float32
 from dci_lightning.models.causal.regions import compute_region_features
 from dci_lightning.models.fusion.collator import BatchCollator
 from dci_lightning.models.fusion.core import FusionCore
 from dci_lightning.models.fusion.features import IMAGE_BATCH_SIZE, QUESTION_BATCH_SIZE
 
-# A sample can only underestimate a number of patients.
-MAX_IMAGE_COUNT = 4096
 # An image takes its nearest context. Backgrounds are standardized, so none is nearest to this value.
 UNUSED_CONTEXT_VALUE = 100.0
 PROTOTYPES = "model.network.visual_dictionary.entries"
@@ -34,8 +36,7 @@ def remove_features(weights: dict[str, Tensor]) -> None:
         # The last prior is the one that is conditioned on the context.
         weights["model.network.intervention.strengths"][-1] = 0
     for detector in DETECTORS:
-        weights[f"{detector}.centroids"].zero_()
-        weights[f"{detector}.threshold"].fill_(torch.nan)
+        remove_detector(weights, detector)
 
 
 def replace_rare_features(weights: dict[str, Tensor], model: FusionCore, training: Sequence[Record]) -> None:
@@ -47,14 +48,7 @@ def replace_rare_features(weights: dict[str, Tensor], model: FusionCore, trainin
         weights[CONTEXTS] = replace_rare_entries(contexts, backgrounds, torch.zeros(()))
         weights[CONTEXTS][is_unused] = UNUSED_CONTEXT_VALUE
     for detector, features in zip(DETECTORS, (images, questions), strict=True):
-        original = weights[f"{detector}.centroids"]
-        weights[f"{detector}.centroids"] = centroids = recompute_centroids(original, features)
-        # The threshold grows with the training distances, so that the export abstains about as often.
-        before, after = (
-            (1 - (F.normalize(features.vectors) @ entries.T).amax(1)).quantile(VALIDATION_QUANTILE)
-            for entries in (original, centroids)
-        )
-        weights[f"{detector}.threshold"] += (after - before).clamp(min=0) if centroids.any() else torch.nan
+        replace_detector(weights, detector, features)
 
 
 @torch.no_grad()

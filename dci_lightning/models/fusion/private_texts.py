@@ -12,7 +12,7 @@ from dci_lightning.data.records import Record
 from dci_lightning.data.vocabulary import QuestionVocabulary
 from dci_lightning.data.words import extract_question_terms
 from dci_lightning.models.base.summary import TrainingSummary
-from dci_lightning.models.causal.concepts import extract_content_words
+from dci_lightning.models.causal.concepts import extract_concepts, remove_rare_concepts
 from dci_lightning.models.encoders.tokenization import SPECIAL_TOKENS, split_word_tokens
 from dci_lightning.models.fusion.terms import extract_answer_terms
 
@@ -37,7 +37,12 @@ def remove_rare_texts(config: dict[str, Any], weights: dict[str, Tensor], traini
         words = vocabulary.words if vocabulary else {}
         return {term for text in examples for term in extract_terms(text)} | set(words)
 
-    _remove_concepts(config, weights, find_common_terms(_extract_concepts))
+    remove_rare_concepts(
+        config,
+        find_common_terms(extract_concepts),
+        weights["model.network.textual_dictionary.entries"],
+        weights["model.network.text_projection.pooled_normalizer.mean"],
+    )
     if "question_terms" in config:
         config["question_terms"] = _rename_terms(config["question_terms"], find_common_terms(extract_question_terms))
     if "answer_terms" in config:
@@ -56,23 +61,6 @@ def remove_rare_texts(config: dict[str, Any], weights: dict[str, Tensor], traini
         # The encoder can no longer read the other words, so the model must abstain on them.
         vocabulary = vocabulary or QuestionVocabulary(dict.fromkeys(sorted(tokens - set(SPECIAL_TOKENS)), 0), {}, {})
     config["summary"] |= {"example_questions": examples, "vocabulary": vocabulary and asdict(vocabulary)}
-
-
-def _extract_concepts(question: str) -> set[str]:
-    """A plural counts for its singular too."""
-    return {form for word in extract_content_words(question) for form in (word, word.removesuffix("s"))}
-
-
-def _remove_concepts(config: dict[str, Any], weights: dict[str, Tensor], common_concepts: set[str]) -> None:
-    """A concept's row is its text's embedding, from which the text can be found."""
-    is_rare = [concept not in common_concepts for concept in config["concepts"]]
-    config["concepts"] = [concept if concept in common_concepts else "" for concept in config["concepts"]]
-    if any(is_rare) and config["settings"]["network"]["textual_dictionary"] == "data":
-        entries = weights["model.network.textual_dictionary.entries"]
-        kept = entries[[not rare for rare in is_rare]]
-        entries[is_rare] = (
-            kept.mean(0) if len(kept) else weights["model.network.text_projection.pooled_normalizer.mean"]
-        )
 
 
 def _rename_terms(term_weights: dict[str, float], common_terms: set[str]) -> dict[str, float]:

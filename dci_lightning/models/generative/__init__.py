@@ -1,0 +1,1 @@
+"""DCI on a generative vision-language model, with a LoRA adapter."""
