@@ -77,6 +77,15 @@ class Backbone:
     def device(self) -> torch.device:
         return self.embeddings.weight.device
 
+    @property
+    def is_training(self) -> bool:
+        return self.model.get_decoder().training
+
+    @is_training.setter
+    def is_training(self, value: bool) -> None:
+        if value != self.is_training:
+            self.model.get_decoder().train(value)
+
     @torch.no_grad()
     def encode_images(self, images: Sequence[Image.Image]) -> list[CacheEntry]:
         """For each image, the vision encoder's mean output `pooled`, and the language model's input `tokens`.

@@ -50,7 +50,6 @@ class GenerativeCore(VQAModel):
         self.network = CausalNetwork(network, backbone.pooled_dim, backbone.embeddings.embedding_dim, len(concepts))
         self.image_novelty, self.image_size = NoveltyDetector(backbone.pooled_dim), settings.image_size
         self.encoder_states = {"vision": "frozen", "text": "frozen"}
-        self.train()
 
     @classmethod
     def from_records(cls, settings: Settings, training: Sequence[Record], *_: Any, revision: str | None = None) -> Self:
@@ -78,10 +77,6 @@ class GenerativeCore(VQAModel):
         self.backbone.model._apply(fn)
         return super()._apply(fn, recurse)
 
-    def train(self, mode: bool = True) -> Self:
-        self.backbone.model.get_decoder().train(mode)
-        return super().train(mode)
-
     def encode_texts(self, texts: Sequence[str]) -> Tensor:
         """Return the mean of each text's token embeddings."""
         id_lists = [self.backbone.chat.encode_text(text) for text in texts]
@@ -90,6 +85,7 @@ class GenerativeCore(VQAModel):
         return F.embedding_bag(ids, self.backbone.embeddings.weight, offsets).float()
 
     def forward(self, inputs: GenerativeInputs) -> GenerativeOutput:
+        self.backbone.is_training = self.training
         network, groups = self.network, pad_groups(inputs.image_indices).to(self.device)
         if not self.settings.network.use_image:
             inputs = inputs._replace(pooled=0 * inputs.pooled, tokens=0 * inputs.tokens)

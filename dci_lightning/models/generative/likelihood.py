@@ -47,7 +47,7 @@ def compute_likelihoods(
     """`generates` says for each prompt whether to generate an answer too."""
     chat, rows = backbone.chat, {}
     # An untrained model ends a short answer with a period.
-    ending_ids = [chat.end_id] if backbone.model.get_decoder().training else sorted({*chat.stop_ids, chat.period_id})
+    ending_ids = [chat.end_id] if backbone.is_training else sorted({*chat.stop_ids, chat.period_id})
     for runner, paths in _create_packs(backbone, images, shifts, prompts):
         nodes = sorted({node for end, answers in paths.values() for path in ([end], *answers) for node in path})
         logits, hidden_states = runner.compute_outputs(nodes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
-from transformers import CONFIG_NAME, AutoModelForImageTextToText, AutoProcessor
+from transformers import CONFIG_NAME, AutoModelForImageTextToText, AutoProcessor, logging
 
 from dci_lightning.settings import GenerativeSettings
 from dci_lightning.utils.errors import require
@@ -41,6 +41,7 @@ def load_base_model(settings: GenerativeSettings, stored_revision: str | None) -
             stored_revision in (None, revision),
             f"The files of {name} are not those that the checkpoint was trained with. Restore them.",
         )
+        logging.disable_progress_bar()
         options = {"trust_remote_code": False, "revision": None if files else revision}
         # A configuration could otherwise name an attention kernel on the Hub.
         model, report = AutoModelForImageTextToText.from_pretrained(

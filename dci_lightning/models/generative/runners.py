@@ -79,7 +79,7 @@ class PackedRunner(Runner):
     def __init__(self, backbone: Backbone, images: Tensor, shifts: Shifts | None) -> None:
         super().__init__(backbone, images, shifts)
         # With no configuration, the cache does not drop the keys outside a sliding window.
-        self.cache, self.computed_count = None if backbone.model.get_decoder().training else DynamicCache(), 0
+        self.cache, self.computed_count = None if backbone.is_training else DynamicCache(), 0
 
     def compute_outputs(self, nodes: Sequence[int]) -> tuple[Tensor, Tensor]:
         start, self.computed_count = self.computed_count, len(self.tree)
