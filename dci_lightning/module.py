@@ -32,7 +32,7 @@ from dci_lightning.checkpoints.serialization import STRATA_KEY, Checkpoint, add_
 from dci_lightning.data.batch import VQABatch
 from dci_lightning.data.source import Collator, RecordSource
 from dci_lightning.debiasing import Estimator, ScoredBatch
-from dci_lightning.evaluation.provenance import Provenance, check_overlap
+from dci_lightning.evaluation.provenance import Provenance, Stage, check_overlap
 from dci_lightning.models.base import Answer, Batch, LossTerm, ModelOutput, VQAModel, get_model_class
 from dci_lightning.models.base.batches import move_batch
 from dci_lightning.models.base.schedule import LinearSchedule, get_schedule_limits
@@ -156,8 +156,13 @@ class DCIModule(LightningModule):
             pretrained = checkpoint.settings.encoders.pretrained
             self.settings = replace(self.settings, encoders=replace(self.settings.encoders, pretrained=pretrained))
             provenance = replace(checkpoint.load_provenance(), seed=provenance.seed)
-        provenance.add_stage(data)
-        training = data.get_records("train")
+        if self.settings.generative.zero_shot:
+            require(checkpoint is None, f"A zero_shot model cannot start from init_from ({init_from}).")
+            provenance.stages.append(Stage("no data (zero-shot)", "", {"train": [], "val": []}))
+            training = []
+        else:
+            provenance.add_stage(data)
+            training = data.get_records("train")
         if checkpoint is None:
             self._set_model(model_class.from_records(self.settings, training, *instances), provenance)
         else:
@@ -184,6 +189,10 @@ class DCIModule(LightningModule):
         elif stage != TrainerFn.FITTING:
             self.data = None
         self.collators = {}
+        if self.settings.generative.zero_shot:
+            require(stage != TrainerFn.FITTING, "A zero_shot model is not trained. Call Trainer.test.")
+            if not self.is_built and self.data is not None:
+                self.build(self.data)
         if stage == TrainerFn.FITTING:
             if self.data is None:
                 raise UserError(

@@ -1,11 +1,6 @@
 """`make bench`: our paths against a plain and a careful PyTorch loop, alternating, as ratios within one run."""
 
-import logging
-import multiprocessing
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -14,13 +9,14 @@ import torch
 from tabulate import tabulate
 
 from dci_lightning.benchmark import timers
+from dci_lightning.benchmark.generative import measure_generative
+from dci_lightning.benchmark.processes import run_measurements
 from dci_lightning.benchmark.scoring import measure_scoring
 from dci_lightning.benchmark.startup import measure_startup
 from dci_lightning.benchmark.synthetic_data import write_table
 from dci_lightning.training import hardware
 from dci_lightning.training.experiment import DCICLI
 from dci_lightning.utils.files import write_json
-from dci_lightning.utils.logging_config import configure_logging
 
 FORMAT = 1
 ROUND_COUNT = 2
@@ -28,12 +24,18 @@ RANDOM_WEIGHTS = "--model.encoders.pretrained=false"
 
 
 def bench(data: str | None, out: str, only: str | None = None) -> None:
-    """`only` is `scoring` or `training`, to run that part alone."""
+    """`only` is `training`, `generative` or `scoring`, to run that part alone."""
     device = torch.device("cuda" if torch.cuda.is_available() and only != "scoring" else "cpu")
     results: dict[str, Any] = {"format": FORMAT, "hardware": hardware.describe_device(device)}
-    if only != "scoring":
-        results |= _measure_training(data)
-    if only != "training":
+    if only in (None, "training", "generative"):
+        with tempfile.TemporaryDirectory() as directory:
+            results["data"] = "VQA-RAD and SLAKE" if data else "generated"
+            training, testing = _describe_data(data, Path(directory))
+            if only != "generative":
+                results |= _measure_training(training, testing)
+            if only != "training":
+                results |= measure_generative(training, testing)
+    if only in (None, "scoring"):
         results |= measure_scoring()
     write_json(Path(out), results)
     rows = [(name.replace("_", " "), value) for name, value in results.items() if isinstance(value, float)]
@@ -42,17 +44,18 @@ def bench(data: str | None, out: str, only: str | None = None) -> None:
     print(f"\n{heading}\n{tabulate(rows, floatfmt='.2f')}\nSaved as {out}")
 
 
-def _measure_training(data: str | None) -> dict[str, Any]:
+def _describe_data(data: str | None, directory: Path) -> tuple[list[str], list[str]]:
+    """Return the options of the data to train on, and of the data to test on."""
+    if data:
+        training = ["--config=experiments/vqarad.yaml", f"--data.root={Path(data) / 'vqa-rad'}"]
+        return training, ["--config=experiments/slake.yaml", f"--data.root={Path(data) / 'slake'}"]
+    print("No DATA given, so the images and questions are generated, in VQA-RAD's and SLAKE's sizes.")
+    options = ["--config=experiments/table.yaml", f"--data.table={write_table(directory)}"]
+    return options, options
+
+
+def _measure_training(training: list[str], testing: list[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as temporary_directory:
-        if data:
-            training = ["--config=experiments/vqarad.yaml", f"--data.root={Path(data) / 'vqa-rad'}"]
-            testing = ["--config=experiments/slake.yaml", f"--data.root={Path(data) / 'slake'}"]
-        else:
-            print("No DATA given, so the images and questions are generated, in VQA-RAD's and SLAKE's sizes.")
-            training = testing = [
-                "--config=experiments/table.yaml",
-                f"--data.table={write_table(Path(temporary_directory))}",
-            ]
         shared = [
             "--trainer.devices=1",
             f"--trainer.default_root_dir={temporary_directory}",
@@ -79,7 +82,6 @@ def _measure_training(data: str | None) -> dict[str, Any]:
     }
     return {
         "native_bfloat16": hardware.has_native_bfloat16("auto"),
-        "data": "VQA-RAD and SLAKE" if data else "generated",
         "paper_seconds_per_step": seconds["ours"],
         "plain_seconds_per_step": seconds["plain"],
         "careful_seconds_per_step": seconds["careful"],
@@ -116,17 +118,4 @@ def _run_measurements(training: list[str], testing: list[str], run_directory: Pa
     }
     if hardware.has_native_bfloat16("auto"):
         once["ours_float32"] = (timers.time_fit, [*paper, "--trainer.precision=32-true"], 2 * scale, 8 * scale)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    measured = defaultdict(list)
-    for name, call in [*repeated.items(), *once.items(), *[*repeated.items()] * (ROUND_COUNT - 1)]:
-        with ProcessPoolExecutor(1, context) as process:
-            measured[name].append(process.submit(_run_quietly, *call).result())
-        print(f"{name:<18}{measured[name][-1]['seconds']:8.3f} s", flush=True)
-    return measured
-
-
-def _run_quietly(measure: Callable[..., timers.Timing], *args: Any) -> timers.Timing:
-    configure_logging()
-    logging.getLogger("dci_lightning").setLevel(logging.WARNING)
-    return measure(*args)
+    return run_measurements([*repeated.items(), *once.items(), *[*repeated.items()] * (ROUND_COUNT - 1)])

@@ -1,4 +1,4 @@
-"""The benchmark's measurements. Each runs in a fresh process, so that its peak memory is its own."""
+"""The benchmark's measurements of the paper's model."""
 
 import resource
 import sys
@@ -27,13 +27,13 @@ from dci_lightning.training.hardware import reuse_freed_memory
 Timing = dict[str, float]
 
 
-def _read_clock() -> float:
+def read_clock() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def _get_peak_gigabytes() -> float:
+def get_peak_gigabytes() -> float:
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated() / 1e9
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
@@ -41,12 +41,12 @@ def _get_peak_gigabytes() -> float:
 
 def _time_steps(steps: Iterator[None], warmup_steps: int, step_count: int) -> Timing:
     list(islice(steps, warmup_steps))
-    start_time = _read_clock()
+    start_time = read_clock()
     completed_count = len(list(islice(steps, step_count)))
-    return {"seconds": (_read_clock() - start_time) / completed_count, "gigabytes": _get_peak_gigabytes()}
+    return {"seconds": (read_clock() - start_time) / completed_count, "gigabytes": get_peak_gigabytes()}
 
 
-def _build_untrained_experiment(command: str, args: Sequence[str]) -> DCICLI:
+def build_untrained_experiment(command: str, args: Sequence[str]) -> DCICLI:
     """The model is on its device, with random dictionaries: their contents do not affect the time."""
     experiment = DCICLI(command, list(args))
     experiment.model.build(experiment.datamodule)
@@ -66,34 +66,34 @@ class _StepTimer(Callback):
         self.excluded_seconds = 0.0
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.excluded_seconds -= _read_clock()
+        self.excluded_seconds -= read_clock()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.excluded_seconds += _read_clock()
+        self.excluded_seconds += read_clock()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step in (self.warmup_steps, trainer.max_steps):
-            self.timestamps.append(_read_clock() - self.excluded_seconds)
+            self.timestamps.append(read_clock() - self.excluded_seconds)
 
 
 def time_fit(args: Sequence[str], warmup_steps: int, step_count: int) -> Timing:
     """`lightning fit` itself: loading, the step, the dictionary update, callbacks and logging."""
     limits = [f"--trainer.max_steps={warmup_steps + step_count}", "--trainer.limit_val_batches=0"]
     fit(DCICLI("fit", [*args, *limits]), callbacks=[timer := _StepTimer(warmup_steps)])
-    return {"seconds": (timer.timestamps[1] - timer.timestamps[0]) / step_count, "gigabytes": _get_peak_gigabytes()}
+    return {"seconds": (timer.timestamps[1] - timer.timestamps[0]) / step_count, "gigabytes": get_peak_gigabytes()}
 
 
 def time_whole_run(args: Sequence[str], directory: Path) -> Timing:
     """One stage of `lightning fit` after its imports, and the part of it that writes checkpoints."""
-    start_time = _read_clock()
+    start_time = read_clock()
     fit(experiment := DCICLI("fit", [*args, "--refit=false", "--trainer.profiler=simple"]), directory)
     durations = experiment.trainer.profiler.recorded_durations  # type: ignore[attr-defined]
     checkpoint_seconds = sum(sum(values) for name, values in durations.items() if RunCheckpoint.__name__ in name)
-    return {"seconds": _read_clock() - start_time, "checkpoint_seconds": checkpoint_seconds}
+    return {"seconds": read_clock() - start_time, "checkpoint_seconds": checkpoint_seconds}
 
 
 def time_reference_training(args: Sequence[str], warmup_steps: int, step_count: int, is_optimized: bool) -> Timing:
-    experiment = _build_untrained_experiment("fit", [*args, "--trainer.deterministic=false"])
+    experiment = build_untrained_experiment("fit", [*args, "--trainer.deterministic=false"])
     steps = reference_loops.run_training_steps(
         experiment.model, experiment.datamodule.get_records("train"), is_optimized
     )
@@ -107,7 +107,7 @@ def time_bare_training(
 
     With `uncached`, frozen encoders run in every step. With `head`, only the network after the encoders runs.
     """
-    experiment = _build_untrained_experiment("fit", args)
+    experiment = build_untrained_experiment("fit", args)
     module, data, precision = experiment.model, experiment.datamodule, experiment.trainer.precision_plugin
     reuse_freed_memory()
     model, records, collator = cast(DCI, module.model), data.get_records("train"), module.get_collator("train")
@@ -144,15 +144,15 @@ def _encode_batch(model: DCI, batch: LabeledBatch) -> LabeledBatch:
 
 
 def time_test(args: Sequence[str]) -> Timing:
-    experiment = _build_untrained_experiment("test", args)
-    start_time = _read_clock()
+    experiment = build_untrained_experiment("test", args)
+    start_time = read_clock()
     experiment.trainer.test(experiment.model, datamodule=experiment.datamodule, verbose=False)
-    return {"seconds": _read_clock() - start_time}
+    return {"seconds": read_clock() - start_time}
 
 
 def time_plain_evaluation(args: Sequence[str], step_count: int) -> Timing:
     """Every batch is the same work, so `step_count` of them are timed and scaled to the test split."""
-    experiment = _build_untrained_experiment("test", [*args, "--trainer.deterministic=false"])
+    experiment = build_untrained_experiment("test", [*args, "--trainer.deterministic=false"])
     records = experiment.datamodule.get_records("test")
     timing = _time_steps(reference_loops.run_evaluation_steps(experiment.model, records), 1, step_count)
     return {"seconds": timing["seconds"] * len(records) / reference_loops.BATCH_SIZE}

@@ -2,25 +2,28 @@
 
 from collections.abc import Sequence
 from itertools import batched
+from operator import eq
 
 import torch
-from torch import Tensor
 
 from dci_lightning.data.records import Record
 from dci_lightning.models.base import VQAModel
 from dci_lightning.models.base.batches import iterate_batches
 
 MAX_QUESTION_COUNT = 256
+# A generated answer takes seconds on a CPU.
+MAX_GENERATED_COUNT = 32
 BATCH_SIZE = 16
 
 
 def describe_agreement(original: VQAModel, exported: VQAModel, training: Sequence[Record]) -> str:
-    records = training[:: -(-len(training) // MAX_QUESTION_COUNT)]
-    same_count = int((_predict_columns(original, records) == _predict_columns(exported, records)).sum())
+    limit = MAX_GENERATED_COUNT if original.generates_answers else MAX_QUESTION_COUNT
+    records = training[:: -(-len(training) // limit)]
+    same_count = sum(map(eq, _predict_texts(original, records), _predict_texts(exported, records)))
     return f"The export gives the checkpoint's top answer to {same_count} of {len(records)} training questions."
 
 
 @torch.no_grad()
-def _predict_columns(model: VQAModel, records: Sequence[Record]) -> Tensor:
+def _predict_texts(model: VQAModel, records: Sequence[Record]) -> list[str]:
     batches = iterate_batches(model.eval(), batched(records, BATCH_SIZE))
-    return torch.cat([model.score_candidates(model.infer(b.inputs), b.records)[1].argmax(1) for b in batches])
+    return [answer.answer for b in batches for answer in model.predict_answers(model.infer(b.inputs), b.records)]

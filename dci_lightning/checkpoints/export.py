@@ -55,6 +55,9 @@ def export_checkpoint(
             exported = Checkpoint(directory, {"state_dict": weights}, config).load_model().to(device)
             agreement = describe_agreement(model, exported, training)
     config["provenance"]["stages"] = [vars(Stage(get_public_title(stage["data"]), "", None)) for stage in stages]
+    if generative := config["settings"].get("generative"):
+        # Only now, as the model above had to find its base. The stored revision identifies that directory's files.
+        generative["model"] = generative["model"] and _remove_directories(generative["model"])
     results = read_public_results(checkpoint) if agreement else []
     card = create_model_card(config, epoch, results, agreement)
     write_export(directory, {"format": FORMAT, "epoch": epoch, "model": config}, weights, card)
@@ -83,14 +86,15 @@ def _describe_rare_answers(answers: list[str], training: list[Record] | None) ->
     return "\n  ".join([heading, *map(escape_control_characters, rare_answers)])
 
 
+def _remove_directories(name: str) -> str:
+    prefix, source = re.fullmatch(r"(open_clip:local-dir:|)(.*)", name, re.DOTALL).groups()  # type: ignore[union-attr]
+    is_public = source.startswith(("open_clip:", "timm:")) or (HUB_NAME.fullmatch(source) and not prefix)
+    is_local = "/" in source and (not is_public or Path(source).parent.is_dir())
+    return prefix + Path(source).name if is_local else name
+
+
 def _remove_local_paths(config: dict[str, Any]) -> dict[str, Any]:
     """The weights and tokenizer are in the export, so the names of their sources are only labels."""
-
-    def remove_directories(name: str) -> str:
-        prefix, source = re.fullmatch(r"(open_clip:local-dir:|)(.*)", name, re.DOTALL).groups()  # type: ignore[union-attr]
-        is_public = source.startswith(("open_clip:", "timm:")) or (HUB_NAME.fullmatch(source) and not prefix)
-        is_local = "/" in source and (not is_public or Path(source).parent.is_dir())
-        return prefix + Path(source).name if is_local else name
 
     config = copy.deepcopy(config)
     encoders, open_clip_text = config["settings"]["encoders"], config.get("text", {}).get("config", {})
@@ -99,5 +103,5 @@ def _remove_local_paths(config: dict[str, Any]) -> dict[str, Any]:
         (encoders, ("vision", "second_vision", "text", "pmc_clip_tokenizer")),
         (open_clip_text, ("hf_model_name", "hf_tokenizer_name")),
     ):
-        values |= {key: remove_directories(values[key]) for key in keys if values.get(key)}
+        values |= {key: _remove_directories(values[key]) for key in keys if values.get(key)}
     return config

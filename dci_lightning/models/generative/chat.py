@@ -11,8 +11,12 @@ from torch import Tensor
 from dci_lightning.utils.errors import require
 
 QUESTION_PLACEHOLDER, ANSWER_PLACEHOLDER = "QuestionPlaceholder", "AnswerPlaceholder"
-# These processors would otherwise enlarge an image, and split it into tiles.
-TILING_MODEL_TYPES = ("smolvlm", "idefics3")
+
+
+def get_image_options(model_type: str, image_size: int) -> dict[str, Any]:
+    """SmolVLM's processors would otherwise enlarge an image, and split it into tiles."""
+    is_tiled = model_type in ("smolvlm", "idefics3")
+    return {"do_image_splitting": False, "size": {"longest_edge": image_size}} if is_tiled else {}
 
 
 class Template(NamedTuple):
@@ -43,9 +47,7 @@ class ChatFormat:
         self.processor, self.tokenizer, self.image_size = processor, processor.tokenizer, image_size
         require(processor.chat_template, "generative.model has no chat template. Use its instruction-tuned version.")
         self.image_token_id, self.templates = model.config.image_token_id, dict[int, Template]()
-        self.image_options = {}
-        if model.config.model_type in TILING_MODEL_TYPES:
-            self.image_options = {"do_image_splitting": False, "size": {"longest_edge": image_size}}
+        self.image_options = get_image_options(model.config.model_type, image_size)
         special_tokens = {i: t.content for i, t in self.tokenizer.added_tokens_decoder.items() if t.special}
         special_tokens[self.image_token_id] = self.tokenizer.convert_ids_to_tokens(self.image_token_id)
         self.special_pattern = re.compile("|".join(map(re.escape, special_tokens.values())))

@@ -53,7 +53,6 @@ class GenerativeCore(VQAModel):
 
     @classmethod
     def from_records(cls, settings: Settings, training: Sequence[Record], *_: Any, revision: str | None = None) -> Self:
-        training = [] if settings.generative.zero_shot else training
         answers = AnswerVocabulary.from_training(record.answer for record in training)
         summary = TrainingSummary.from_training(training) if training else TrainingSummary(image_counts=[])
         concepts = select_concepts((record.question for record in training), settings.network) if training else []

@@ -17,7 +17,8 @@ def test_only_a_large_validation_split_is_subsampled(answer_count, expected_coun
 def test_temperature_scaling_corrects_overconfidence():
     logits = 2 * torch.randn(20000, 5)
     scaling = TemperatureScaling()
-    scaling.update(4 * logits, F.one_hot(torch.distributions.Categorical(logits=logits).sample()).bool())
+    is_accepted = F.one_hot(torch.distributions.Categorical(logits=logits).sample()).bool()
+    scaling.update(4 * logits, is_accepted, logits.argmax(1, keepdim=True))
     assert scaling.compute().item() == pytest.approx(4, rel=0.1)
 
 

@@ -16,7 +16,7 @@ from dci_lightning.debiasing import (
 )
 from dci_lightning.debiasing.erasure import erase_strata
 from dci_lightning.models.base import ImageFeatures
-from dci_lightning.models.fusion.projection import FeatureNormalizer
+from dci_lightning.models.causal.normalizer import FeatureNormalizer
 
 LABELS = torch.arange(1000) // 500
 # One image in ten is at its label's unusual site.
