@@ -12,6 +12,7 @@ DERIVED_SETTINGS = ("network.erasure", "network.probe", "network.offset_share")
 # The settings of `network`, `loss` and `optimizer` that a generative model does not read.
 FUSION_SETTINGS = (
     *("depth", "heads", "dropout", "feature_dropout", "decoder", "lexical"),
+    *("intervention", "intervention_strength", "contexts"),
     *("momentum", "label_smoothing", "localization", "encoder_lr"),
 )
 
@@ -275,9 +276,8 @@ class Settings:
         if model := self.generative.model:
             require(not self.class_path, f"Set either class_path ({self.class_path}) or generative.model ({model}).")
             require(
-                not self.network.has_intervention,
-                f"The intervention adjusts a fixed list of answers, which a generative model ({model}) lacks. "
-                "Set --model.network.intervention false, and an estimator other than logit_adjustment.",
+                self.network.estimator != "logit_adjustment",
+                f"logit_adjustment needs a fixed list of answers, which a generative model ({model}) lacks.",
             )
         require(self.class_path or not self.init_args, f"init_args ({self.init_args}) requires class_path.")
 

@@ -74,7 +74,7 @@ def _prepare_run(directory: str, records: Sequence[Record], options: Sequence[st
     os.environ["XDG_CACHE_HOME"] = directory
     rows = ({"image": str(r.image), "question": r.question, "answer": r.answer, "split": "train"} for r in records)
     (table := Path(directory, "sample.jsonl")).write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    data = ["--config=experiments/table.yaml", f"--data.table={table}", "--data.validation_share=0"]
+    data = ["--config=experiments/table.yaml", f"--data.table={table}", "--data.train_on_validation=true"]
     trainer = ["--trainer.devices=1", f"--trainer.default_root_dir={directory}", "--trainer.enable_progress_bar=false"]
     return [*data, OVERLAY, "--model.network.prototypes=8", *trainer, *options]
 

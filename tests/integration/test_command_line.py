@@ -8,6 +8,7 @@ import generated_tables
 import pytest
 import torch
 import yaml
+from generated_vlms import get_vlm_options, write_vlm
 from helpers import (
     SMALL,
     TINY,
@@ -118,7 +119,8 @@ def test_every_experiment_trains_and_tests(tmp_path, path):
 
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS_DIRECTORY.glob("*/*.yaml")), ids=lambda path: path.stem)
 def test_every_overlay_and_ablation_trains(path):
-    """On the tiny encoders, so that nothing is downloaded."""
+    """On tiny models, so that nothing is downloaded."""
+    vlm_options = get_vlm_options(write_vlm(Path("vlm"))) if "generative:" in path.read_text() else []
     second_vision = "tiny" if "second_vision" in path.read_text() else "null"
     run_cli(
         "fit",
@@ -130,9 +132,10 @@ def test_every_overlay_and_ablation_trains(path):
         f"--model.encoders.trainable_text_layers={1 if 'trainable_text' in path.read_text() else 'null'}",
         "--data.images=64",
         "--trainer.max_steps=1",
+        *vlm_options,
     )
-    saved = Checkpoint.open(get_only_run() / "last.ckpt").config["settings"]
-    overridden = {"vision", "second_vision", "text", "width", "trainable_text_layers"}
+    saved = Checkpoint.open(get_only_run() / "best.ckpt").config["settings"]
+    overridden = {"vision", "second_vision", "text", "width", "trainable_text_layers", "model"}
     for group, values in yaml.safe_load(path.read_text()).get("model", {}).items():
         assert all(saved[group][name] == value for name, value in values.items() if name not in overridden)
 
