@@ -69,7 +69,7 @@ def test_training_teaches_the_answers_and_stores_no_frozen_weight(run, base_mode
     assert sum(normalize_text(line["prediction"]) in answers for line in lines) > 0.5 * len(lines)
     assert read_json(run / "metrics.json")["encoders"]["vision"] == str(base_model)
     assert not [key for key in weights if "vision" in key or "embed" in key or "base_layer" in key]
-    assert weights["model.network.backdoor.outputs.0.weight"].any() and weights["model.image_novelty.threshold"] > 0
+    assert weights["model.network.backdoor.image.output.weight"].any() and weights["model.image_novelty.threshold"] > 0
 
 
 def test_ask_and_predict_give_the_test_commands_answers(run, records):

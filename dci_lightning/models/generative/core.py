@@ -96,7 +96,7 @@ class GenerativeCore(VQAModel):
             self._create_prompts(inputs),
             [not (self.training or choices) for choices in inputs.choices],
         )
-        latents: tuple[Any, ...] = (None,) * 4
+        latents: tuple[Any, Any, Any, Any] = (None, None, None, None)
         if network.instrument is not None:
             source = None
             if self.settings.network.confounder_source == "image":

@@ -21,31 +21,40 @@ class Adjustment(NamedTuple):
     attention: Tensor  # (B, K), prototypes then concepts
 
 
-class Backdoor(nn.Module):
-    """Eq. 7-8 as residuals that start at zero, so that training starts from the pretrained model."""
+class ModalityResidual(nn.Module):
+    """Eq. 7-8 as a residual that starts at zero, so that training starts from the pretrained model."""
 
     def __init__(self, model_dim: int, hidden_dim: int) -> None:
         super().__init__()
-        self.projections = nn.ModuleList(nn.Linear(model_dim, hidden_dim) for _ in range(2))
-        self.adjustments = nn.ModuleList(BackdoorAdjustment(hidden_dim) for _ in range(2))
-        self.outputs = nn.ModuleList(nn.Linear(hidden_dim, model_dim, bias=False) for _ in range(2))
-        for parameter in self.outputs.parameters():
-            nn.init.zeros_(parameter)
+        self.projection, self.adjustment = nn.Linear(model_dim, hidden_dim), BackdoorAdjustment(hidden_dim)
+        self.output = nn.Linear(hidden_dim, model_dim, bias=False)
+        nn.init.zeros_(self.output.weight)
+
+    def forward(self, features: Tensor, dictionary: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the residual, and this modality's part of `raw`, `adjusted` and `attention`."""
+        term, attention = self.adjustment.compute_confounder_term(raw := self.projection(features), dictionary)
+        # Adam moves every weight at the same rate, so an unscaled sum would outgrow the hidden states.
+        shift = self.output(term).float() / term.shape[1] ** 0.5
+        return shift, raw, self.adjustment.mix_feature(raw) + term, attention
+
+
+class Backdoor(nn.Module):
+    def __init__(self, model_dim: int, hidden_dim: int) -> None:
+        super().__init__()
+        self.image, self.question = ModalityResidual(model_dim, hidden_dim), ModalityResidual(model_dim, hidden_dim)
 
     def forward(self, features: tuple[Tensor, Tensor], entries: tuple[Tensor, Tensor], groups: Tensor) -> Adjustment:
         """Both pairs have the images' part and then the questions', standardized. `groups` index the images."""
-        dictionary = torch.cat([project(part) for project, part in zip(self.projections, entries, strict=True)])
-        shifts, parts = [], []
-        for index, (project, adjust, output) in enumerate(
-            zip(self.projections, self.adjustments, self.outputs, strict=True)
-        ):
-            term, attention = adjust.compute_confounder_term(raw := project(features[index]), dictionary)
-            # Adam moves every weight at the same rate, so an unscaled sum would outgrow the hidden states.
-            shifts.append(output(term).float() / term.shape[1] ** 0.5)
-            values = (raw, adjust.mix_feature(raw) + term, attention)
-            parts.append([average_groups(value, None if index else groups) for value in values])
-        raws, adjusted, attentions = zip(*parts, strict=True)
-        return Adjustment(Shifts(*shifts), torch.cat(raws, 1), torch.cat(adjusted, 1), sum(attentions) / 2)
+        dictionary = torch.cat([self.image.projection(entries[0]), self.question.projection(entries[1])])
+        image_shifts, *image_parts = self.image(features[0], dictionary)
+        question_shifts, raw, adjusted, attention = self.question(features[1], dictionary)
+        raw_image, adjusted_image, image_attention = (average_groups(part, groups) for part in image_parts)
+        return Adjustment(
+            Shifts(image_shifts, question_shifts),
+            torch.cat([raw_image, raw], 1),
+            torch.cat([adjusted_image, adjusted], 1),
+            (image_attention + attention) / 2,
+        )
 
 
 class InstrumentHeads(nn.Module):

@@ -126,7 +126,7 @@ def test_residuals_start_at_zero_and_do_not_depend_on_packing(get_directory, arc
     model = create_model(get_directory(architecture), NetworkSettings(width=16), layers=2)
     (plain := create_model(get_directory(architecture), layers=2)).adapter.load_state_dict(model.adapter.state_dict())
     assert_close(predict(model)[0].logits, unadjusted := predict(plain)[0].logits, atol=0, rtol=0)
-    for parameter in model.network.backdoor.outputs.parameters():
+    for parameter in model.network.backdoor.parameters():
         parameter.data.normal_()
     packed = predict(model)[0].logits
     assert not torch.allclose(packed, unadjusted, atol=1e-2)
@@ -143,7 +143,7 @@ def test_activation_checkpointing_changes_no_gradient(get_directory):
         model = create_model(get_directory("qwen3_vl"), NetworkSettings(width=16), checkpoint_activations=is_enabled)
         compute_loss(model).backward()
         gradients.append({name: value.grad for name, value in model.named_parameters()})
-    assert gradients[0]["network.backdoor.outputs.0.weight"].any()
+    assert gradients[0]["network.backdoor.image.output.weight"].any()
     assert_close(*gradients)
 
 
