@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from fault_injection import Interrupted
+from generated_vlms import get_vlm_options, write_vlm
 from helpers import (
     SMALL,
     assert_same_weights,
@@ -214,3 +215,21 @@ def test_every_text_encoder_can_be_replayed(kind):
     else:
         encoder = encoders.load_text(EncoderSettings(text=kind, pretrained=False), QUESTIONS)
     assert_replays(encoder, *encoder.cuda().prepare_inputs(QUESTIONS))
+
+
+@pytest.mark.parametrize("architecture", ["smolvlm", "qwen3_vl", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("overlay", ["vlm_small", "vlm"])
+def test_a_generative_model_trains_and_scores_as_on_the_cpu(tmp_path, architecture, overlay):
+    configs = [
+        f"--config=experiments/{name}.yaml" for name in ("phantom", f"overlays/{overlay}", "overlays/site_declared")
+    ]
+    options = [*get_vlm_options(write_vlm(tmp_path / "vlm", architecture)), "--data.images=64"]
+    run_cli("fit", *configs, *options, "--trainer.devices=1", "--trainer.max_epochs=1")
+    probabilities = []
+    for accelerator in ("gpu", "cpu"):
+        checkpoint = f"--ckpt_path={get_only_run() / 'best.ckpt'}"
+        run_cli(
+            "test", checkpoint, f"--trainer.accelerator={accelerator}", "--trainer.devices=1", f"--output={accelerator}"
+        )
+        probabilities.append([line["yes_probability"] for line in read_jsonl(f"{accelerator}/predictions.jsonl")])
+    assert probabilities[0] == pytest.approx(probabilities[1], abs=0.05 if overlay == "vlm" else 1e-3)

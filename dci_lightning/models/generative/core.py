@@ -88,7 +88,9 @@ class GenerativeCore(VQAModel):
         network, groups = self.network, pad_groups(inputs.image_indices).to(self.device)
         if not self.settings.network.use_image:
             inputs = inputs._replace(pooled=0 * inputs.pooled, tokens=0 * inputs.tokens)
-        adjustment = network.backdoor and network.adjust(inputs.tokens, self.encode_texts(inputs.questions), groups)
+        adjustment = None
+        if network.backdoor is not None:
+            adjustment = network.adjust(inputs.tokens, self.encode_texts(inputs.questions), groups)
         likelihoods = compute_likelihoods(
             self.backbone,
             network.erase_strata(inputs.tokens),
