@@ -34,8 +34,9 @@ def ask(
         )
         require(len(question) == 1, "--heatmap explains one answer. Give one --question.")
     predictor = Predictor(ckpt_path, abstain=abstain)
+    require(not heatmap or predictor.model.heatmap_method, "This model has no heat maps. Omit --heatmap.")
     decoded = predictor.read_images(image)
-    for explanation in [predictor.explain(decoded, text, choice) for text in question]:
+    for explanation in [predictor.explain(decoded, text, choice, with_heatmaps=bool(heatmap)) for text in question]:
         if heatmap:
             (info := PngInfo()).add_text(*HEATMAP_MARKER)
             with write_atomically(path) as temporary_path:

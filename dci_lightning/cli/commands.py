@@ -31,7 +31,7 @@ COMMANDS = {
         "fit_args",
     ),
     "ask": Command("cli.ask:ask", "Ask a checkpoint about one or more images."),
-    "serve": Command("inference.page:serve", "Ask a checkpoint from a web page on this machine."),
+    "serve": Command("cli.serve:serve", "Serve a checkpoint as a web page and an OpenAI-compatible API."),
     "export": Command("cli.export:export", "Write a model as safetensors, with its configuration and card."),
     "ablate": Command("sweeps.sweep:ablate", "Run the ablations and write their report."),
     "bench": Command("benchmark.runner:bench", "Time training against a plain and an optimized PyTorch loop."),
@@ -73,6 +73,7 @@ def _add_inference_options(ask: ArgumentParser, serve: ArgumentParser, export: A
     ask.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object for each question")
     for parser in (ask, serve):
         parser.add_argument("--abstain", type=bool, default=True, help="false also answers out-of-distribution inputs")
+    serve.add_argument("--host", default="127.0.0.1", help="any but a loopback address requires a key in $DCI_API_KEY")
     serve.add_argument("--port", type=int, default=7860)
     export.add_argument("--output", required=True, help="a new or empty directory")
 

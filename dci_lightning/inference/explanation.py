@@ -26,7 +26,7 @@ class Explanation:
 
     Attributes:
         heatmaps: Over each image's patch grid, from 0 to 1 on one scale. All zeros if the answer is withheld.
-        method: The name of the heat map's method. Empty if the model has none.
+        method: The name of the heat map's method. Empty if the model has none, or if none was requested.
         prototypes: The prototypes with the most attention in the backdoor adjustment, and their share of it.
         concepts: The same for the concepts.
     """
@@ -51,7 +51,7 @@ class Explanation:
 
     def picture(self) -> Image.Image:
         """Return the image in its own aspect ratio, colored where the heat map is high. Several are tiled."""
-        require(self.method, "The model has no heat maps, as its class does not implement compute_heatmaps.")
+        require(self.method, "The explanation has no heat maps: the model has none, or with_heatmaps was false.")
         return tile_images([*map(_overlay_heatmap, self.images, self.heatmaps)])
 
     def draw_figure(self, boxes: Sequence[Box] = ()) -> Image.Image:

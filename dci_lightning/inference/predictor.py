@@ -69,9 +69,15 @@ class Predictor:
             answers += self._decode(self.model.infer(batch.inputs), batch)
         return answers
 
-    def explain(self, image: ImageSources, question: str, choices: Sequence[str] | None = None) -> Explanation:
+    def explain(
+        self, image: ImageSources, question: str, choices: Sequence[str] | None = None, *, with_heatmaps: bool = True
+    ) -> Explanation:
+        """`with_heatmaps=False` skips the heat maps, which may take a backward pass."""
         batch = self._collate(decoded := self.read_images(image), [(question, _validate_choices(choices))])
-        output, heatmaps = self.model.compute_heatmaps(batch)
+        if method := self.model.heatmap_method if with_heatmaps else "":
+            output, heatmaps = self.model.compute_heatmaps(batch)
+        else:
+            output, heatmaps = self.model.infer(batch.inputs), torch.zeros(1, len(decoded), 1, 1)
         (answer,) = self._decode(output, batch)
         prototypes, concepts = self.model.get_dictionary_attention(output) if answer.answer else ([], [])
         return Explanation(
@@ -79,7 +85,7 @@ class Predictor:
             decoded,
             question,
             heatmaps[0].reshape(len(decoded), *heatmaps.shape[-2:]).cpu().numpy() * bool(answer.answer),
-            self.model.heatmap_method,
+            method,
             prototypes=_select_top_entries(range(len(prototypes)), prototypes),
             concepts=_select_top_entries(self.model.concepts, concepts),
         )

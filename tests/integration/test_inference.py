@@ -19,6 +19,7 @@ from PIL import Image
 
 import dci_lightning
 from dci_lightning.models.fusion.batch import EncoderOutput
+from dci_lightning.models.fusion.model import DCI
 
 
 @pytest.fixture
@@ -53,6 +54,13 @@ def test_an_image_is_encoded_once_for_many_questions(trained, example):
     assert len(calls) == 1
     predictor.ask(generated.create_image(0), "Which side?")
     assert len(calls) == 2
+
+
+def test_ask_computes_no_heat_map_unless_it_saves_one(trained, example, monkeypatch):
+    args = ["ask", "--ckpt_path", trained / "best.ckpt", "--image", example["image"], "--question", example["question"]]
+    expected = run_cli(*args, "--heatmap=heat.png")
+    monkeypatch.setattr(DCI, "compute_heatmaps", lambda *_: pytest.fail("compute_heatmaps was called"))
+    assert run_cli(*args) == expected
 
 
 def test_one_image_gets_one_answer_however_it_is_saved(trained, tmp_path, example):

@@ -14,7 +14,7 @@ import dci_lightning
 from dci_lightning import UserError
 from dci_lightning.datamodules import Table
 from dci_lightning.debiasing.probe import fit_probe
-from dci_lightning.inference.page import _read_uploads
+from dci_lightning.inference.uploads import decode_uploads, read_uploads
 from dci_lightning.models.base import ModelOutput, VQAModel
 from dci_lightning.models.fusion import features
 from dci_lightning.models.fusion.model import DCI
@@ -109,7 +109,8 @@ def test_volume_model_reads_as_many_slices_as_in_training(tmp_path):
     series = write_series(tmp_path / "series", volumes[0])
     expected = predictor.explain(paths[0], QUESTION)
     assert len(expected.heatmaps) == 3
-    for source in (series, _read_uploads(predictor, [*map(str, series.iterdir())])):
+    uploads = read_uploads(predictor, [*series.iterdir()]), decode_uploads(predictor, [paths[0].read_bytes()])
+    for source in (series, *uploads):
         assert predictor.ask(source, QUESTION).confidence == pytest.approx(expected.answer.confidence, abs=1e-3)
 
 
