@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from dci_lightning.evaluation.report import Report, Section, Table
+from dci_lightning.checkpoints.published_scores import MAX_VALUE_COUNT, Score, ScoreRow
+from dci_lightning.evaluation.report import Report, Section, Table, format_estimate
+from dci_lightning.settings import Settings
 
 FRONT_MATTER = """---
 library_name: dci-lightning
@@ -29,6 +31,12 @@ LIMITATIONS = (
     "Apart from the trained weights and the list of answers, the files hold nothing from fewer than five patients. "
     "They have no image hashes, so overlap between the training data and a test set cannot be checked.",
 )
+METRIC_HEADERS = {"accuracy": "accuracy", "sensitivity": "sensitivity", "specificity": "specificity", "auroc": "AUROC"}
+GLOSSARY = {"weighted probe": "A linear model of the encoder's image features, weighted to balance any confounder."}
+SCORE_NOTE = (
+    "Percent, with 95% intervals. A figure is omitted if it describes fewer than five patients, alone or subtracted "
+    f"from others. At most the {MAX_VALUE_COUNT} most frequent values of a column are listed."
+)
 
 
 def _describe_encoder(encoders: dict[str, Any], modality: str) -> str:
@@ -50,6 +58,7 @@ def create_model_card(config: dict[str, Any], epoch: int, results: list[dict[str
     training = {
         "data": ", then ".join(stage["data"] for stage in config["provenance"]["stages"]),
         **({"model class": class_path} if (class_path := config["settings"].get("class_path")) else architecture),
+        **_describe_confounders(config["settings"], results),
         "answers": f"{len(config['answers']):,}",
         "epoch": epoch + 1,
         "seed": config["provenance"]["seed"],
@@ -59,25 +68,54 @@ def create_model_card(config: dict[str, Any], epoch: int, results: list[dict[str
     sections = sections or [Section("Results", ["This export has no results."])]
     notes = [f"The results are the checkpoint's, before rare entries were removed. {agreement}"] if results else []
     sections = [Section("Training", tables=[settings]), *sections, Section("Limitations", [*LIMITATIONS, *notes])]
-    return FRONT_MATTER + Report("Dual Causal Inference model", [INTRODUCTION], sections).render_markdown() + USAGE
+    report = Report("Dual Causal Inference model", [INTRODUCTION], sections, GLOSSARY)
+    return FRONT_MATTER + report.render_markdown() + USAGE
+
+
+def _describe_confounders(settings: dict[str, Any], results: list[dict[str, Any]]) -> dict[str, str]:
+    if not results or (columns := results[0]["confounder_columns"]) is None:
+        return {}
+    network = Settings.from_dict(settings).network
+    rows = {"declared confounders": ", ".join(columns) or "none"}
+    if network.discover_strata and not columns:
+        rows["discovered confounders"] = "any strata that were found in the images' appearance"
+    return rows | {"estimator": network.effective_estimator} if columns or network.discover_strata else rows
+
+
+def _create_score_table(header: str, rows: dict[str, ScoreRow]) -> Table:
+    return Table(
+        "",
+        [
+            {header: name, "count": f"{row.question_count:,}" if row.question_count else ""}
+            | {title: _format_score(row.scores.get(metric)) for metric, title in METRIC_HEADERS.items()}
+            for name, row in rows.items()
+        ],
+    )
+
+
+def _format_score(score: Score | None) -> str:
+    if score is None:
+        return ""
+    return format_estimate(*score) if score.interval else f"{score.value:.1f}"
 
 
 def _describe_results(metrics: dict[str, Any]) -> Section:
-    rows = [
-        {
-            "questions": group,
-            "count": f"{metrics['questions'][group]:,}",
-            "accuracy %": f"{metrics['accuracy'][group]:.1f}",
-            "interval": "{:.1f} to {:.1f}".format(*bounds)
-            if (bounds := metrics.get("intervals", {}).get(group))
-            else "",
-        }
-        for group in metrics["accuracy"]
-    ]
-    notes = [f"Hardware: {metrics['hardware']}."]
+    baselines = {name.replace("_only", "-only").replace("_", " "): row for name, row in metrics["baselines"].items()}
+    tables = {**metrics["tables"], "reference baseline": baselines}
+    accuracy = tables["questions"]["overall"].scores["accuracy"].value
+    notes = []
+    rivals = [name for name, row in baselines.items() if round(row.scores["accuracy"].value - accuracy, 6) >= 0]
+    if rivals:
+        notes.append(f"The model does not beat these baselines in accuracy: {', '.join(rivals)}.")
     if overlap := metrics.get("overlap"):
         if overlap["questions"]:
             notes.append("Some of the images or patients occur in training.")
         if overlap["not_checked"]:
             notes.append("Overlap with the training data was not fully checked.")
-    return Section(f"Results on {metrics['data']}: {metrics['split']}", [" ".join(notes)], [Table("", rows)])
+    if metrics.get("refit_unfinished"):
+        notes.append("The run's refit was unfinished.")
+    return Section(
+        f"Results on {metrics['data']}: {metrics['split']}",
+        [*notes, f"{SCORE_NOTE} Hardware: {metrics['hardware']}."],
+        [_create_score_table(header, rows) for header, rows in tables.items()],
+    )

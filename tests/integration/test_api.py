@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,7 +13,7 @@ import numpy as np
 import openai
 import pytest
 import requests
-from helpers import read_jsonl
+from helpers import read_code_blocks, read_jsonl
 from mirror_server import MirrorServer
 from openai.types.chat import ChatCompletion
 from PIL import Image
@@ -59,6 +60,13 @@ def test_completion_agrees_with_test(complete, messages, example):
     ChatCompletion.model_validate(completion.to_dict())
     assert completion.choices[0].message.content == completion.answer == example["prediction"]
     assert (completion.confidence, completion.abstained) == (pytest.approx(example["confidence"], abs=1e-4), False)
+
+
+def test_documented_client_gets_an_answer(url, example, capsys):
+    (code,) = (code for code in read_code_blocks("asking.md", "python") if "OpenAI" in code)
+    shutil.copy(example["image"], "chest.jpg")
+    exec(code.replace("http://127.0.0.1:7860", url).replace("Is the heart enlarged?", example["question"]), {})
+    assert capsys.readouterr().out.split()[0] == example["prediction"]
 
 
 def test_stream_has_the_same_answer(complete, messages, example):
