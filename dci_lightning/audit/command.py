@@ -10,21 +10,25 @@ from tabulate import tabulate
 
 from dci_lightning.audit.baselines import BASELINE_NAMES, compute_reference_baselines
 from dci_lightning.audit.confounders import audit_confounders
+from dci_lightning.audit.evidence import collect_evidence
 from dci_lightning.audit.localization import compute_pointing_accuracy, measure_faithfulness
+from dci_lightning.audit.output import write_audit
 from dci_lightning.audit.perturbations import blank_images, shuffle_images
 from dci_lightning.audit.probes import ModelOutputs, compute_outputs, measure_calibration, probe_instrument
+from dci_lightning.audit.verdict import create_verdict
 from dci_lightning.data.answers import normalize_text
 from dci_lightning.data.records import Record
 from dci_lightning.datamodules.samplers import group_indices_by_image
+from dci_lightning.evaluation.baselines import predict_question_only
 from dci_lightning.evaluation.leakage import find_leaks
 from dci_lightning.evaluation.provenance import check_overlap
-from dci_lightning.evaluation.result_files import format_json, write_results
+from dci_lightning.evaluation.scoring import compute_correctness
 from dci_lightning.models.base import VQAModel
 from dci_lightning.training.evaluate import create_evaluation_trainer, get_own_training_records, open_checkpoint
 from dci_lightning.training.experiment import DCICLI
 from dci_lightning.utils.errors import escape_control_characters
+from dci_lightning.utils.progress import report_progress
 
-FORMAT = 1
 MIN_FREQUENT_ANSWER_COUNT = 10
 MAX_PROBE_QUESTIONS = 4000
 
@@ -32,40 +36,75 @@ MAX_PROBE_QUESTIONS = 4000
 def audit(experiment: DCICLI) -> None:
     data, (checkpoint, directory) = experiment.datamodule, open_checkpoint(experiment)
     provenance = checkpoint.load_provenance()
-    overlap = check_overlap(provenance, data, "test")
-    with create_evaluation_trainer(experiment) as trainer:
-        model = checkpoint.load_model().to(trainer.strategy.root_device).eval().requires_grad_(False)
+    with report_progress("Validating the data and loading the model"):
+        overlap = check_overlap(provenance, data, "test")
+        with create_evaluation_trainer(experiment) as trainer:
+            model = checkpoint.load_model().to(trainer.strategy.root_device).eval().requires_grad_(False)
     train = get_own_training_records(provenance, data)
     model.check_image_counts(test := data.get_records("test"))
 
-    outputs = compute_outputs(model, test)
-    leak = find_leaks(train, test) if train else {}
-    baselines = compute_reference_baselines(model, data, provenance.stages[-1].is_refit) if train else {}
-    sample = _sample_images(train)
-    sample_outputs = compute_outputs(model, sample) if train else None
-    confounders = audit_confounders(model, sample, test, sample_outputs, outputs) if sample_outputs else {}
+    outputs = compute_outputs(model, test, "test questions")
+    shuffled = compute_outputs(model, shuffle_images(test), "questions with shuffled images")
+    blanked = compute_outputs(model, blank_images(test), "questions with blank images")
+    leak, baselines, confounders, instrument = {}, {}, {}, None
+    if train:
+        sample_outputs = compute_outputs(model, sample := _sample_images(train), "training questions")
+        with report_progress("Fitting the baselines and the probes"):
+            leak = find_leaks(train, test)
+            baselines = compute_reference_baselines(model, data, provenance.stages[-1].is_refit)
+            confounders = audit_confounders(model, sample, test, sample_outputs, outputs)
+            instrument = probe_instrument(sample_outputs, outputs)
+    pointing, faithfulness = None, None
+    if model.heatmap_method:
+        with report_progress("Testing the heat maps"):
+            pointing, faithfulness = compute_pointing_accuracy(model, test, train), measure_faithfulness(model, test)
+    variants = {"model": outputs, "images_shuffled": shuffled, "images_blanked": blanked}
     sections = {
         "accuracy": {
-            "model": _compute_percentage(outputs.is_correct),
-            "images_shuffled": _compute_percentage(compute_outputs(model, shuffle_images(test)).is_correct),
-            "images_blanked": _compute_percentage(compute_outputs(model, blank_images(test)).is_correct),
+            **{name: _compute_percentage(compute_correctness(test, v.text.tolist())) for name, v in variants.items()},
             **{name: baselines[name]["accuracy"]["overall"] if name in baselines else None for name in BASELINE_NAMES},
             "question_prior": leak.pop("question_prior_accuracy", None),
             "same_image_lookup": leak.pop("same_image_lookup_accuracy", None),
         },
+        "extracted_accuracy": {name: _compute_percentage(variant.is_correct) for name, variant in variants.items()},
         "leak": leak or None,
         "answers": _measure_answer_coverage(model, train, test, outputs),
         "calibration": measure_calibration(outputs),
-        "instrument": probe_instrument(sample_outputs, outputs) if sample_outputs else None,
-        "grad_cam": compute_pointing_accuracy(model, test, train) if model.heatmap_method else None,
-        "faithfulness": measure_faithfulness(model, test) if model.heatmap_method else None,
+        "instrument": instrument,
+        "grad_cam": pointing,
+        "faithfulness": faithfulness,
     }
-    header = {"format": FORMAT, "data": data.title, "split": "test", "checkpoint": checkpoint.path.name}
-    results = {**header, "overlap": overlap.to_dict(), **sections, "reference_baselines": baselines or None}
-    results["confounders"] = confounders or None
-    write_results(directory, {"audit.json": format_json(results)})
+    header = {"data": data.title, "split": "test", "checkpoint": checkpoint.path.name, "overlap": overlap.to_dict()}
+    results = {**header, **sections, "reference_baselines": baselines or None, "confounders": confounders or None}
+    question_only = predict_question_only(train, test) if train else None
+    evidence = collect_evidence(test, outputs.text.tolist(), train, shuffled.text.tolist(), question_only)
     print(f"\nAudit of {checkpoint.path} on {data.title}: test\n{_format_sections(sections | confounders)}\n")
-    print(f"{overlap.describe()}\n{_describe_leak(leak)}\nSaved as {directory / 'audit.json'}")
+    print(overlap.describe())
+    if leak and not leak["found"]:
+        shared_count = leak["images_in_training"] + leak["images_nearly_in_training"]
+        note = f" But {shared_count} test images also occur in training." if shared_count else ""
+        print(f"No leak of answers found.{note}")
+    write_audit(directory, results, create_verdict(evidence, _explain_omissions(model, results), leak))
+
+
+def _explain_omissions(model: VQAModel, results: dict[str, Any]) -> dict[str, str]:
+    """Return why each section or field of `results` that is null was omitted."""
+    reasons = {}
+    if not results["leak"]:
+        names = ("leak", "reference_baselines", "answer frequencies", "instrument", "confounders")
+        reasons |= dict.fromkeys(names, "they need the training data.")
+    else:
+        missing = (name for name in BASELINE_NAMES if name not in results["reference_baselines"])
+        reasons |= dict.fromkeys(missing, "the model does not expose the features of both encoders.")
+        if not results["instrument"]:
+            reasons["instrument"] = "the model has no instrument."
+    if results["answers"]["ceiling"] is None:
+        reasons["ceiling"] = "the model generates its answers, so no vocabulary limits them."
+    if not model.heatmap_method:
+        reasons |= dict.fromkeys(("grad_cam", "faithfulness"), "the model has no heat map.")
+    elif not results["grad_cam"]:
+        reasons["grad_cam"] = "no test question names a box."
+    return reasons
 
 
 def _compute_percentage(mask: np.ndarray) -> float | None:
@@ -110,14 +149,3 @@ def _format_sections(sections: dict[str, Any]) -> str:
         for index, (name, value) in enumerate((values or {}).items())
     ]
     return tabulate(rows, disable_numparse=True, colalign=("left", "left", "right"))
-
-
-def _describe_leak(leak: dict[str, Any]) -> str:
-    if not leak:
-        return "Baselines, the leak test, answer frequencies and probes are omitted: they need the training data."
-    if leak["found"]:
-        return "LEAK: copying an answer from the same image's training questions beats the question prior."
-    shared_count = leak["images_in_training"] + leak["images_nearly_in_training"]
-    return "No leak of answers found." + (
-        f" But {shared_count} test images also occur in training." * bool(shared_count)
-    )

@@ -9,7 +9,8 @@ from sklearn.metrics import recall_score
 from torch.nn import functional as F
 
 from dci_lightning.audit.probes import RIDGE_ALPHA, ModelOutputs
-from dci_lightning.data.records import QUESTION_CONFOUNDER, Record
+from dci_lightning.audit.rows import collect_columns
+from dci_lightning.data.records import Record
 from dci_lightning.debiasing.appearance import Appearance, discover_strata
 from dci_lightning.evaluation.association import measure_answer_gain
 from dci_lightning.models.base import VQAModel
@@ -27,11 +28,7 @@ def audit_confounders(
     test_outputs: ModelOutputs,
 ) -> dict[str, dict[str, Any]]:
     """One entry for each declared column, for clusters of appearance, and for any discovered strata."""
-    records = [*train, *test]
-    values = [record.metadata | record.confounders for record in records]
-    labels = {
-        f"column/{name}": [row.get(name, "") for row in values] for name in values[0] if name != QUESTION_CONFOUNDER
-    }
+    labels = {f"column/{name}": values for name, values in collect_columns([*train, *test]).items()}
     if "vision" in model.encoder_states:
         labels |= _label_appearances(model, train, test)
     results = {}

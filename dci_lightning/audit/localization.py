@@ -8,7 +8,6 @@ from statistics import fmean
 import numpy as np
 import torch
 from PIL import ImageDraw, ImageStat
-from torch import Tensor
 from torch.nn import functional as F
 
 from dci_lightning.audit.probes import iterate_record_batches
@@ -42,7 +41,7 @@ def compute_pointing_accuracy(
         return usual_points.get(next(name for name, box in record.boxes if box in boxes), (0.5, 0.5))
 
     is_peak_in_box = [
-        peak is not None and _is_in_box(record, peak[1]) for record, peak, _ in _iterate_peaks(model, records)
+        peak is not None and _is_in_box(record, peak[1]) for record, peak, *_ in _iterate_peaks(model, records)
     ]
     return {
         "method": model.heatmap_method,
@@ -58,43 +57,48 @@ def measure_faithfulness(model: VQAModel, records: Sequence[Record]) -> dict[str
     """The mean drop in the answer's probability, in points, when a square at the peak or at random is masked."""
     named = [record for record in records if find_named_boxes(record, record.question)]
     generator, drops = random.Random(0), []
-    for record, peak, probabilities in _iterate_peaks(model, subsample_records(named or records, MAX_MASKED_QUESTIONS)):
+    sample = subsample_records(named or records, MAX_MASKED_QUESTIONS)
+    for record, peak, answer, probability in _iterate_peaks(model, sample):
         index = generator.randrange(record.image_count) if record.image_count > 1 else 0
         random_point = index, (generator.random(), generator.random())
-        original, column = probabilities.max(0)
-        masked = (_compute_masked_probabilities(model, record, point) for point in (peak or random_point, random_point))
-        drops.append([100 * float(original - values[column]) for values in masked])
+        points = peak or random_point, random_point
+        drops.append([100 * (probability - _compute_masked_probability(model, record, p, answer)) for p in points])
     peak_drop, random_drop = np.mean(drops, 0).tolist()
     return {"questions": len(drops), "drop_when_peak_masked": peak_drop, "drop_when_random_masked": random_drop}
 
 
-def _compute_masked_probabilities(model: VQAModel, record: Record, location: Location) -> Tensor:
+def _compute_masked_probability(model: VQAModel, record: Record, location: Location, answer: str) -> float:
     images, (index, mask_center) = [read_image(reference.path) for reference in record.images], location
     image = images[index]
     # The square stays inside the image, so that every mask has the same area.
     start = np.clip(np.array(mask_center) - MASK_SIDE / 2, 0, 1 - MASK_SIDE)
     box = np.concatenate([start, start + MASK_SIDE]) * (image.size * 2)
     ImageDraw.Draw(image).rectangle(box.tolist(), tuple(round(level) for level in ImageStat.Stat(image).mean))
-    return _compute_probabilities(
-        model, model.infer(move_batch(model.collate([record], [images]), model.device).inputs), [record]
-    )[0]
+    output = model.infer(move_batch(model.collate([record], [images]), model.device).inputs)
+    return _compute_probabilities(model, output, [record], [answer])[0]
 
 
-def _compute_probabilities(model: VQAModel, output: ModelOutput, records: Sequence[Record]) -> Tensor:
-    return (model.score_candidates(output, records)[1].detach() / model.temperature).softmax(1)
+def _compute_probabilities(
+    model: VQAModel, output: ModelOutput, records: Sequence[Record], answers: Sequence[str]
+) -> list[float]:
+    """Return the probability of each record's entry of `answers`."""
+    candidates, scores = model.score_candidates(output, records)
+    is_answer = candidates.find_columns([[answer] for answer in answers]).to(scores.device)
+    return ((scores.detach() / model.temperature).softmax(1) * is_answer).sum(1).tolist()
 
 
-def _iterate_peaks(model: VQAModel, records: Sequence[Record]) -> Iterator[tuple[Record, Location | None, Tensor]]:
-    """Yield each heat map's peak (as fractions of the image, or None for an empty map) and the probabilities."""
+def _iterate_peaks(model: VQAModel, records: Sequence[Record]) -> Iterator[tuple[Record, Location | None, str, float]]:
+    """Yield each heat map's peak (as fractions of the image, or None if empty), the answer and its probability."""
     for _, batch in iterate_record_batches(model, records):
         output, heatmaps = model.compute_heatmaps(batch)
-        rows = zip(batch.records, heatmaps, _compute_probabilities(model, output, batch.records), strict=True)
-        for record, heatmap, probabilities in rows:
+        answers = [answer.answer for answer in model.predict_answers(output, batch.records)]
+        probabilities = _compute_probabilities(model, output, batch.records, answers)
+        for record, heatmap, answer, probability in zip(batch.records, heatmaps, answers, probabilities, strict=True):
             # Interpolated as in the picture, whose peak can lie between the patches' centers.
             maps = F.interpolate(heatmap.reshape(1, -1, *heatmap.shape[-2:]), side := 64, mode="bicubic")[0]
             index, row, column = map(int, np.unravel_index(int(maps.argmax()), maps.shape))
             peak = index, ((column + 0.5) / side, (row + 0.5) / side)
-            yield record, peak if heatmap.any() else None, probabilities
+            yield record, peak if heatmap.any() else None, answer, probability
 
 
 def _compute_mean_box_centers(training: Sequence[Record]) -> dict[str, Point]:

@@ -9,21 +9,27 @@ from sklearn.linear_model import Ridge, RidgeClassifier
 from sklearn.metrics import r2_score
 from torchmetrics.functional.classification import binary_calibration_error
 
+from dci_lightning.audit.evidence import measure_correctness
 from dci_lightning.data.records import Record
 from dci_lightning.datamodules.samplers import create_evaluation_batches
-from dci_lightning.evaluation.scoring import is_correct
 from dci_lightning.models.base import Batch, VQAModel
 from dci_lightning.models.base.batches import iterate_batches
+from dci_lightning.utils.progress import report_progress
 
 CALIBRATION_BIN_COUNT = 10
 RIDGE_ALPHA = 10.0
 
 
 class ModelOutputs(NamedTuple):
-    """One row for each record, in the records' order. A representation that the model lacks has no columns."""
+    """One row for each record, in the records' order. A representation that the model lacks has no columns.
 
-    target: np.ndarray
+    Attributes:
+        is_correct: Whether the answer that is extracted from `text` is correct.
+    """
+
     is_correct: np.ndarray
+    text: np.ndarray
+    target: np.ndarray
     confidence: np.ndarray
     fused: np.ndarray
     instrument: np.ndarray
@@ -38,21 +44,25 @@ def iterate_record_batches(model: VQAModel, records: Sequence[Record]) -> Iterat
 
 
 @torch.no_grad()
-def compute_outputs(model: VQAModel, records: Sequence[Record]) -> ModelOutputs:
+def compute_outputs(model: VQAModel, records: Sequence[Record], description: str) -> ModelOutputs:
+    """`description` names `records` in progress messages."""
     order, parts = [], []
-    for indices, batch in iterate_record_batches(model, records):
-        answers = model.predict_answers(output := model.infer(batch.inputs), batch.records)
-        latents = (output.fused, output.instrument, output.confounder)
-        order += indices
-        parts.append(
-            (
-                [model.answers.get_index(record.answer) for record in batch.records],
-                [is_correct(record, answer.answer) for record, answer in zip(batch.records, answers, strict=True)],
-                [answer.confidence for answer in answers],
-                *((output.logits[:, :0] if latent is None else latent).cpu().numpy() for latent in latents),
+    with report_progress(f"Answering {len(records):,} {description}", len(records)) as add_completed:
+        for indices, batch in iterate_record_batches(model, records):
+            answers = model.predict_answers(output := model.infer(batch.inputs), batch.records)
+            latents = (output.fused, output.instrument, output.confounder)
+            order += indices
+            parts.append(
+                (
+                    np.array([answer.answer for answer in answers], object),
+                    [model.answers.get_index(record.answer) for record in batch.records],
+                    [answer.confidence for answer in answers],
+                    *(np.empty((len(indices), 0)) if latent is None else latent.cpu().numpy() for latent in latents),
+                )
             )
-        )
-    return ModelOutputs(*(np.concatenate(column)[np.argsort(order)] for column in zip(*parts, strict=True)))
+            add_completed(len(indices))
+    texts, *columns = (np.concatenate(column)[np.argsort(order)] for column in zip(*parts, strict=True))
+    return ModelOutputs(measure_correctness(records, texts.tolist()) > 0, texts, *columns)
 
 
 def measure_calibration(outputs: ModelOutputs) -> dict[str, float]:

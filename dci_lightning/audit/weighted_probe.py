@@ -11,7 +11,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from dci_lightning.data.answers import is_yes_or_no, normalize_text
+from dci_lightning.audit.rows import get_label
+from dci_lightning.data.answers import is_yes_or_no
 from dci_lightning.data.records import Record
 from dci_lightning.debiasing import Estimator
 from dci_lightning.debiasing.appearance import Appearance
@@ -24,7 +25,6 @@ COMPONENT_COUNT = 200
 INVERSE_PENALTIES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 # For one question. A rarer one gets the fallback answer, and rarer answers are never given.
 MIN_ROW_COUNT, MAX_ROW_COUNT, MAX_CLASS_COUNT = 10, 10_000, 16
-OPPOSITES = {"yes": "no", "no": "yes"}
 
 
 def predict_weighted_probe(
@@ -66,13 +66,12 @@ def predict_weighted_probe(
     for task, rows in _group_by_task([row for row in test if not row.choices]).items():
         if task in regressions:
             for row, label in zip(rows, regressions[task][best].predict(get_inputs(rows)).tolist(), strict=True):
-                answers[row.id] = OPPOSITES.get(label, label) if row.is_negated else label
+                answers[row.id] = get_label(row, label)
     return [answers.get(record.id, answer) for record, answer in zip(test, fallback, strict=True)]
 
 
 def _get_label(record: Record) -> str:
-    answer = normalize_text(record.answer)
-    return OPPOSITES.get(answer, answer) if record.is_negated else answer
+    return get_label(record, record.answer)
 
 
 def _group_by_task(records: Sequence[Record]) -> dict[str, list[Record]]:

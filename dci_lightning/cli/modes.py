@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from jsonargparse import ArgumentParser
 
-from dci_lightning.cli.commands import Command
+from dci_lightning.cli.commands import DATA_OPTIONS, Command
+from dci_lightning.cli.scoring_options import add_prediction_columns_option
+from dci_lightning.data.records import SPLITS
 
 # A shorter prefix could abbreviate an experiment's option, as `--pr` does --print_config.
 MIN_OPTION_LENGTH = 5
@@ -38,7 +40,20 @@ def _add_image_options(parser: ArgumentParser) -> None:
     parser.add_argument("--model.class_path", help="the checkpoint's own VQAModel class, which is then imported")
 
 
+def _add_prediction_options(parser: ArgumentParser) -> None:
+    parser.epilog = "Describe the data as for `lightning score`. The output of `test` or `score` needs no description."
+    parser.add_argument("--predictions", required=True, metavar="FILE", help="any file that `lightning score` reads")
+    add_prediction_columns_option(parser)
+    parser.add_argument("--split", action="extend", nargs=1, choices=[*SPLITS, "all"], help="test by default")
+    parser.add_argument("--output", metavar="DIR", help="for audit.json; by default, the directory of the predictions")
+
+
 MODES = {
+    "audit": Mode(
+        Command("cli.audit_predictions:audit_predictions", "Audit any model's predictions.", DATA_OPTIONS),
+        ("--predictions", "--prediction_columns", "--split"),
+        _add_prediction_options,
+    ),
     "predict": Mode(
         Command("cli.predict_images:predict_images", "Answer questions about each image of a directory."),
         ("--images", "--question", "--choice"),

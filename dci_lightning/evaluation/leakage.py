@@ -13,6 +13,8 @@ from torch.nn import functional as F
 
 from dci_lightning.data.answers import normalize_text
 from dci_lightning.data.records import Record
+from dci_lightning.evaluation.clusters import get_cluster_names
+from dci_lightning.evaluation.differences import compute_paired_difference
 from dci_lightning.evaluation.scoring import is_correct
 from dci_lightning.imaging.thumbnails import load_thumbnails
 
@@ -39,6 +41,7 @@ def find_leaks(train: Sequence[Record], test: Sequence[Record]) -> dict[str, Any
     near_duplicates = find_near_duplicates(train, test)
 
     counts: Counter[str] = Counter()
+    gains = []
     for start in range(0, len(test), BATCH_SIZE):
         batch = test[start : start + BATCH_SIZE]
         similarities = (vectorizer.transform([normalize_text(r.question) for r in batch]) @ training_vectors).toarray()
@@ -51,11 +54,10 @@ def find_leaks(train: Sequence[Record], test: Sequence[Record]) -> dict[str, Any
             pairs = [pair for image in matches for pair in pairs_by_image[image]]
             lookup_answer = max(pairs, key=lambda pair: similarity[pair[0]])[1] if pairs else prior_answer
             is_prior_correct, is_lookup_correct = is_correct(record, prior_answer), is_correct(record, lookup_answer)
+            gains.append(is_lookup_correct - is_prior_correct)
             conditions = {
                 "prior": is_prior_correct,
                 "lookup": is_lookup_correct,
-                "only lookup": is_lookup_correct and not is_prior_correct,
-                "only prior": is_prior_correct and not is_lookup_correct,
                 "same_text": exact_index is not None,
                 "same_image_and_text": any(index == exact_index for index, _ in pairs),
                 "same_image_and_answer_in_similar_words": any(
@@ -65,14 +67,18 @@ def find_leaks(train: Sequence[Record], test: Sequence[Record]) -> dict[str, Any
             counts.update(name for name, is_true in conditions.items() if is_true)
 
     # A sign test of whether the image's identity predicts the answer better than the question alone.
-    trial_count = counts["only lookup"] + counts["only prior"]
-    p_value = binomtest(counts["only lookup"], trial_count, alternative="greater").pvalue if trial_count else 1.0
+    trial_count = len(gains) - gains.count(0)
+    p_value = binomtest(gains.count(1), trial_count, alternative="greater").pvalue if trial_count else 1.0
+    gain = compute_paired_difference(np.array([gains], float), get_cluster_names(test))
     identical_count = sum(image in pairs_by_image for image in near_duplicates)
     return {
         "found": bool(p_value < SIGNIFICANCE_LEVEL),
         "p_value": float(p_value),
         "question_prior_accuracy": 100 * counts["prior"] / len(test),
         "same_image_lookup_accuracy": 100 * counts["lookup"] / len(test),
+        "lookup_gain": gain.points,
+        "lookup_gain_low": gain.low,
+        "lookup_gain_high": gain.high,
         "test_images": len(near_duplicates),
         "images_in_training": identical_count,
         "images_nearly_in_training": sum(map(bool, near_duplicates.values())) - identical_count,

@@ -7,10 +7,11 @@ import generated
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, get_only_run, read_json, read_jsonl, run_cli
+from helpers import SMALL, TINY, get_only_run, read_json, read_jsonl, run_cli
 from PIL import Image
 
 import dci_lightning
+from dci_lightning.models.fusion.model import DCI
 
 
 def test_the_audit_of_a_checkpoint(trained):
@@ -45,3 +46,17 @@ def test_the_audit_shows_that_a_question_only_model_ignores_images(tmp_path):
     assert audit["accuracy"]["model"] == audit["accuracy"]["images_blanked"] == audit["accuracy"]["images_shuffled"]
     assert audit["grad_cam"].items() >= {"questions": 3, "peak_in_box": 0, "centre_in_box": 100}.items()
     assert audit["faithfulness"] == {"questions": 3, "drop_when_peak_masked": 0, "drop_when_random_masked": 0}
+    assert audit["omitted"].keys() >= {"image_use", "shortcut"}
+
+
+def test_a_leak_is_the_first_finding_and_an_unsupported_section_is_explained(monkeypatch, capsys):
+    run_cli("fit", *SMALL, "--data.images=100", "--data.leak=0.5")
+    monkeypatch.setattr(DCI, "heatmap_method", "")
+    output = run_cli("audit", "--ckpt_path", get_only_run() / "best.ckpt")
+    audit = read_json(get_only_run() / "audit.json")
+    assert audit["findings"][0]["kind"] == "leak" and audit["leak"]["lookup_gain_low"] > 0
+    assert audit["faithfulness"] is None and "Omitted (grad_cam, faithfulness): the model has no heat map." in output
+    assert audit["tests"]["image_use"]["rival_accuracy"] == pytest.approx(
+        audit["extracted_accuracy"]["images_shuffled"]
+    )
+    assert "questions with shuffled images..." in capsys.readouterr().err

@@ -14,7 +14,7 @@ def test_a_mode_names_its_missing_option(capsys):
     assert "images" in capsys.readouterr().err.partition("error: ")[2]
 
 
-@pytest.mark.parametrize(("name", "option"), [("predict", "--images")])
+@pytest.mark.parametrize(("name", "option"), [("predict", "--images"), ("audit", "--predictions")])
 def test_help_shows_both_forms(name, option, capsys):
     assert parse_command([name, "--help"])[1] == {"experiment": ["--help"]}
     assert option in capsys.readouterr().out
