@@ -116,11 +116,9 @@ def _measure_answer_coverage(
 ) -> dict[str, float | None]:
     training_counts = Counter(normalize_text(record.answer) for record in train)
     counts = np.array([training_counts[normalize_text(record.answer)] for record in test])
-    is_reachable = [
-        bool(model.get_candidates([record]).find_columns([record.accepted_answers]).any()) for record in test
-    ]
+    is_reachable = (bool(model.get_candidates([r]).find_columns([r.accepted_answers]).any()) for r in test)
     return {
-        "ceiling": _compute_percentage(np.array(is_reachable)),
+        "ceiling": None if model.generates_answers else _compute_percentage(np.fromiter(is_reachable, bool)),
         "accuracy_on_frequent": _compute_percentage(outputs.is_correct[counts >= MIN_FREQUENT_ANSWER_COUNT]),
         "accuracy_on_rare": _compute_percentage(
             outputs.is_correct[(counts > 0) & (counts < MIN_FREQUENT_ANSWER_COUNT)]

@@ -51,7 +51,7 @@ def test_the_audit_shows_that_a_question_only_model_ignores_images(tmp_path):
 
 def test_a_leak_is_the_first_finding_and_an_unsupported_section_is_explained(monkeypatch, capsys):
     run_cli("fit", *SMALL, "--data.images=100", "--data.leak=0.5")
-    monkeypatch.setattr(DCI, "heatmap_method", "")
+    monkeypatch.setattr(DCI, "heatmap_method", property(lambda _: "", lambda *_: None))
     output = run_cli("audit", "--ckpt_path", get_only_run() / "best.ckpt")
     audit = read_json(get_only_run() / "audit.json")
     assert audit["findings"][0]["kind"] == "leak" and audit["leak"]["lookup_gain_low"] > 0
