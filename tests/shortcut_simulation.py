@@ -70,4 +70,4 @@ def measure_alarm_rate(scenario, trial_count, shift=0.0):
 if __name__ == "__main__":
     print(f"{'scenario':<42}false alarms   power")
     for name, scenario in SCENARIOS.items():
-        print(f"{name:<42}{measure_alarm_rate(scenario, 2000):>12.1%}{measure_alarm_rate(scenario, 200, 1.0):>8.0%}")
+        print(f"{name:<42}{measure_alarm_rate(scenario, 1000):>12.1%}{measure_alarm_rate(scenario, 100, 1.0):>8.0%}")
