@@ -89,7 +89,7 @@ def audit(experiment: DCICLI) -> None:
 
 def _explain_omissions(model: VQAModel, results: dict[str, Any]) -> dict[str, str]:
     """Return why each section or field of `results` that is null was omitted."""
-    reasons = {}
+    reasons: dict[str, str] = {}
     if not results["leak"]:
         names = ("leak", "reference_baselines", "answer frequencies", "instrument", "confounders")
         reasons |= dict.fromkeys(names, "they need the training data.")

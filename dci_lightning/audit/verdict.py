@@ -31,9 +31,10 @@ def create_verdict(evidence: Evidence, omitted: Mapping[str, str], leak: Mapping
     """`omitted` has the caller's own omissions, and `leak` is the result of `find_leaks`."""
     findings = [
         *_describe_leak(leak or {}),
-        *_describe_image_use(evidence.image_use),
+        *_describe_image_use(evidence.image_use, is_conclusive=True),
         *_describe_baseline(evidence),
         *_describe_prediction_dependence(evidence),
+        *_describe_image_use(evidence.image_use, is_conclusive=False),
         *_describe_answer_dependence(evidence),
     ]
     return Verdict(evidence, findings, {**omitted, **dict(_list_omissions(evidence))})
@@ -62,9 +63,9 @@ def _describe_leak(leak: Mapping[str, Any]) -> Iterator[Finding]:
         )
 
 
-def _describe_image_use(comparison: Comparison | None) -> Iterator[Finding]:
-    if comparison and not comparison.is_better:
-        is_conclusive = comparison.difference.high <= MAX_NEGLIGIBLE_GAIN
+def _describe_image_use(comparison: Comparison | None, is_conclusive: bool) -> Iterator[Finding]:
+    """Yield the finding only if its certainty is `is_conclusive`, as an inconclusive one is less serious."""
+    if comparison and not comparison.is_better and is_conclusive == (comparison.difference.high <= MAX_NEGLIGIBLE_GAIN):
         step = "check that each question has the right image, then try another vision encoder or more training images"
         yield Finding(
             "ignores_image",

@@ -30,7 +30,7 @@ def test_a_file_gets_the_same_findings_with_its_data_or_once_it_is_scored():
     output = run_cli("audit", "--predictions=answers.json", COLUMNS, *DATA)
     findings = read_json("audit.json")["findings"]
     kinds = [(finding["kind"], finding["column"]) for finding in findings]
-    assert kinds == [("ignores_image", None), ("trivial_baseline", None), ("shortcut", "site")]
+    assert kinds == [("trivial_baseline", None), ("shortcut", "site"), ("ignores_image", None)]
     assert output.split()[-20:] == findings[-1]["message"].split()[-20:] and "\x1b" not in output
     run_cli("score", "--predictions=answers.json", COLUMNS, *DATA, "--output=scored")
     run_cli("audit", "--predictions=scored/predictions.jsonl")
