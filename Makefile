@@ -31,7 +31,8 @@ bench: install
 ablate: install
 	$(BIN)/dci ablate $(call option,overlay,OVERLAY) $(call option,datasets,DATASETS) \
 		$(call option,rows,ROWS) $(call option,seeds,SEEDS) $(call option,data,DATA) \
-		$(call option,table,TABLE) $(call option,out,OUT) $(call option,jobs,JOBS) $(call option,search,SEARCH)
+		$(call option,table,TABLE) $(call option,out,OUT) $(call option,jobs,JOBS) $(call option,search,SEARCH) \
+		$(call option,predictions,PREDICTIONS) $(call option,prediction_columns,PREDICTION_COLUMNS)
 
 # make exports command-line variables, so the shell reads each value itself and no text in it is run.
 option = $(if $(filter command line,$(origin $(2))),--$(1)="$$$(2)")

@@ -34,6 +34,14 @@ _TWO_JSON_LINES = re.compile(r"\{[^\n]*\}\s*\n\s*\{")
 PredictionColumns = Mapping[str, str | None]
 
 
+def parse_named_path(argument: str) -> tuple[str, Path]:
+    """Parse NAME=PATH or PATH, whose name is empty. An existing path may contain an equals sign."""
+    name, separator, path = argument.partition("=")
+    if not separator or Path(argument).expanduser().exists():
+        name, path = "", argument
+    return name, Path(path).expanduser()
+
+
 def read_prediction_file(path: Path, columns: PredictionColumns | None = None) -> list[Row]:
     """Return rows whose cells are named as the keys of `FIELD_COLUMNS`.
 

@@ -39,9 +39,30 @@ def load_predictions(
     return join_rows(records, read_prediction_file(path, columns), path, reference).extract_answers()
 
 
+def join_matching_data(
+    data: Sequence[tuple[str, Sequence[Record]]], rows: Sequence[Row], source: Path
+) -> dict[int, Predictions]:
+    """Join `rows` with each of the named data sets that they answer, and return the results by index in `data`."""
+    results, errors = {}, {}
+    for index, (reference, records) in enumerate(data):
+        try:
+            results[index] = join_rows(records, rows, source, reference)
+        except UserError as error:
+            errors[abs(len(records) - len(rows))] = error
+    if not results:
+        raise errors[min(errors)]
+    require(
+        _has_questions(rows)
+        or len({frozenset((r.id, r.image_hash, r.question) for r in data[i][1]) for i in results}) == 1,
+        f"The ids of {source} fit several data sets: {summarize_items([data[index][0] for index in results])}. "
+        "Add a question column, or give the output directory of `lightning score`.",
+    )
+    return results
+
+
 def join_rows(records: Sequence[Record], rows: Sequence[Row], source: Path, reference: str) -> Predictions:
     """Return the unchanged texts of `rows`, from `read_prediction_file`, in the order of `records`."""
-    has_questions = any(row.cells.get("question") or row.cells.get("prompt") for row in rows)
+    has_questions = _has_questions(rows)
     ids = [row.get_text("id").removesuffix(".0") for row in rows]
     positions = [[str(start + index) for index in range(len(rows))] for start in (0, 1)]
     is_numbered = ids in positions or (bool(rows[0].cells.get(IS_POSITION)) and set(ids) in map(set, positions))
@@ -75,6 +96,10 @@ def join_rows(records: Sequence[Record], rows: Sequence[Row], source: Path, refe
     ignored = f" {len(rows) - len(records):,} row(s) about other questions are ignored." if rows[len(records) :] else ""
     log.info(escape_control_characters(f"{source} lacks the ids of {reference}, and is joined by {method}.{ignored}"))
     return joined
+
+
+def _has_questions(rows: Sequence[Row]) -> bool:
+    return any(row.cells.get("question") or row.cells.get("prompt") for row in rows)
 
 
 def _replace_id(row: Row, record: Record) -> Row:

@@ -12,6 +12,11 @@ def add_prediction_columns_option(parser: ArgumentParser) -> None:
     )
 
 
+def add_ablate_prediction_options(ablate: ArgumentParser) -> None:
+    ablate.add_argument("--predictions", help="other models' files, as FILE or NAME=FILE, separated by spaces")
+    add_prediction_columns_option(ablate)
+
+
 def add_scoring_options(splits: ArgumentParser, score: ArgumentParser, compare: ArgumentParser) -> None:
     for parser in (splits, score, compare):
         parser.epilog = "Describe the data as for `lightning test`: with --config and --data.*, or a run's --ckpt_path."
@@ -20,8 +25,13 @@ def add_scoring_options(splits: ArgumentParser, score: ArgumentParser, compare: 
         "--predictions", required=True, metavar="FILE", help="a table of answers, or an evaluation kit's output"
     )
     score.add_argument("--output", required=True, metavar="DIR", help="for metrics.json and predictions.jsonl")
-    compare.add_argument("inputs", nargs="+", metavar="RUN_OR_PREDICTIONS", help="each is compared with the first")
-    compare.add_argument("--output", metavar="DIR", help="for report.html, report.md and comparison.json")
+    compare.add_argument(
+        "inputs",
+        nargs="+",
+        metavar="[NAME=]INPUT",
+        help="a run, a sweep or a predictions file; each model is compared with the first on its data set",
+    )
+    compare.add_argument("--output", metavar="DIR", help="for the report, the table and the forest plot")
     compare.add_argument(
         "--heatmap",
         action="append",

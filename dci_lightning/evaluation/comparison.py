@@ -1,75 +1,81 @@
 """Paired comparisons of several models' predictions for the same questions."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from dci_lightning.evaluation.differences import Difference
+import numpy as np
+
+from dci_lightning.data.records import Record
+from dci_lightning.evaluation.differences import Difference, average_seeds, subtract_seeds
+from dci_lightning.evaluation.extraction import extract_answers
+from dci_lightning.evaluation.findings import estimate_compared_metrics
+from dci_lightning.evaluation.groups import get_group_indices, sort_group_names
+from dci_lightning.evaluation.labels import get_binary_labels
 from dci_lightning.evaluation.predictions import Predictions
-from dci_lightning.evaluation.report import INCLUDES_ZERO_MARKER, Report, Section, Table, format_difference
-from dci_lightning.evaluation.scoring import compute_correctness, compute_group_differences
-from dci_lightning.evaluation.terminal import create_score_tables, describe_scores
+from dci_lightning.evaluation.scoring import compute_correctness, compute_extracted_correctness, get_cluster_indices
+from dci_lightning.evaluation.statistics import Estimate, estimate_mean
 
-FORMAT = 1
+COMPARED_METRIC = "extracted_accuracy"
+# By metric, and then by group.
+Values = dict[str, dict[str, Difference]]
+
+
+class Model(NamedTuple):
+    """`runs` has the predictions of each seed."""
+
+    name: str
+    runs: list[Predictions]
 
 
 class ComparedModel(NamedTuple):
-    """`differences` is this model's accuracy minus the first model's, by group. It is empty for the first."""
+    """`values` are means over `runs`. `differences` are from the first model, and so are empty for that one."""
 
     name: str
-    scores: dict[str, Any]
-    differences: dict[str, Difference]
+    runs: list[Predictions]
+    values: Values
+    differences: Values
 
 
-def compare_predictions(names: Sequence[str], predictions: Sequence[Predictions]) -> list[ComparedModel]:
-    """Compare each of `predictions`, which must share their records, with the first."""
-    records = predictions[0].records
-    first, *others = (compute_correctness(records, model.texts) for model in predictions)
-    differences = [{}, *(compute_group_differences(records, (other - first)[None]) for other in others)]
-    return list(map(ComparedModel, names, (model.compute_scores() for model in predictions), differences))
+class Comparison(NamedTuple):
+    """The models on one data set. `question_counts` is by group, in display order."""
+
+    title: str
+    question_counts: dict[str, int]
+    cluster_count: int
+    models: list[ComparedModel]
 
 
-def describe_comparison(models: Sequence[ComparedModel]) -> dict[str, Any]:
-    """Return the contents of comparison.json."""
-    entries = [
-        {"name": name, **scores, "differences": {group: value._asdict() for group, value in differences.items()}}
-        for name, scores, differences in models
-    ]
-    return {"format": FORMAT, "models": entries}
+def compare_models(title: str, records: Sequence[Record], models: Sequence[Model]) -> Comparison:
+    """Compare each of `models` with the first. Every run must answer `records`, in their order."""
+    clusters, indices = get_cluster_indices(records), get_group_indices(records)
+    groups = {name: indices[name] for name in sort_group_names(indices)}
+    compared: list[ComparedModel] = []
+    references: dict[tuple[str, str], list[Estimate]] = {}
+    for name, runs in models:
+        runs, estimates = [run._replace(records=list(records)) for run in runs], defaultdict(list)
+        for run in runs:
+            for key, estimate in _estimate_run(run, groups, clusters).items():
+                estimates[key].append(estimate)
+        model = ComparedModel(name, runs, {}, {})
+        for (metric, group), parts in estimates.items():
+            model.values.setdefault(metric, {})[group] = average_seeds(parts)
+            if reference := references.get((metric, group)):
+                model.differences.setdefault(metric, {})[group] = subtract_seeds(parts, reference)
+        references = references or estimates
+        compared.append(model)
+    return Comparison(title, {name: len(part) for name, part in groups.items()}, len(np.unique(clusters)), compared)
 
 
-def create_report(models: Sequence[ComparedModel], reference: str, all_metrics: bool) -> Report:
-    """Return the paired differences.
-
-    Args:
-        models: The result of `compare_predictions`.
-        reference: The source of the reference answers.
-        all_metrics: Whether to add a section with every metric of each model.
-    """
-    first, clusters = models[0].scores, models[0].scores["clusters"]
-    notes = [
-        *(f"Model {number}: {model.name}" for number, model in enumerate(models, 1)),
-        f"Accuracy in percent on the {first['questions']['overall']:,} questions of {reference}. A difference is "
-        f"paired by question, and its 95% interval is clustered by {clusters['overall']:,} patient(s) or image(s). "
-        "It does not include the variation between training runs.",
-    ]
-    if any(difference.includes_zero for model in models for difference in model.differences.values()):
-        notes.append(f"{INCLUDES_ZERO_MARKER} marks an interval that includes zero.")
-    sections = []
-    for number, model in enumerate(models[1:], 2):
-        rows = [
-            {
-                "group": group,
-                "difference": format_difference(difference),
-                "model 1": f"{first['accuracy'][group]:.1f}",
-                f"model {number}": f"{model.scores['accuracy'][group]:.1f}",
-                "questions": f"{first['questions'][group]:,}",
-            }
-            for group, difference in model.differences.items()
-        ]
-        sections.append(Section(f"Model {number} minus model 1", tables=[Table("", rows)]))
-    if all_metrics:
-        sections += [
-            Section(f"Model {number}: {name}", describe_scores(scores), create_score_tables(scores))
-            for number, (name, scores, _) in enumerate(models, 1)
-        ]
-    return Report("Paired comparison", notes, sections)
+def _estimate_run(
+    run: Predictions, groups: dict[str, np.ndarray], clusters: np.ndarray
+) -> dict[tuple[str, str], Estimate]:
+    records, texts, yes_probabilities = run
+    correctness = compute_extracted_correctness(records, extract_answers(records, texts))
+    estimates = {
+        (metric, group): estimate_mean(values[indices], clusters[indices])
+        for metric, values in ((COMPARED_METRIC, correctness), ("accuracy", compute_correctness(records, texts)))
+        for group, indices in groups.items()
+    }
+    labels = get_binary_labels(records, yes_probabilities)
+    return estimates | estimate_compared_metrics(records, correctness, labels, clusters)

@@ -34,9 +34,7 @@ def score_findings(
     for finding, finding_indices in get_finding_indices(records).items():
         is_binary = labels.is_binary(finding_indices)
         for group, indices in split_by_column_groups(records, finding_indices).items():
-            cells = collect_indices(
-                (_get_label(records, labels, index, is_binary), index) for index in indices.tolist()
-            )
+            cells = _split_by_label(records, labels, indices, is_binary)
             by_label = {label: estimate_mean(correctness[cell], clusters[cell]) for label, cell in cells.items()}
             accuracies[finding][group] = by_label
             counts, estimates = {"questions": len(indices)}, {}
@@ -62,6 +60,39 @@ def score_findings(
     columns = sorted({column for record in records if record.finding for column in record.metadata})
     label_groups = {column: _score_label_groups(accuracies, column) for column in columns}
     return {"findings": dict(findings), "finding_means": means, "label_groups": label_groups}
+
+
+def estimate_compared_metrics(
+    records: Sequence[Record], correctness: np.ndarray, labels: BinaryLabels, clusters: np.ndarray
+) -> dict[tuple[str, str], Estimate]:
+    """Return `balanced_accuracy` and `auroc` for the groups `finding/NAME`, and their means as `overall`.
+
+    AUROC requires a probability for every yes/no finding's question, so that any two models' values are paired.
+    """
+    findings = {f"finding/{name}": indices for name, indices in get_finding_indices(records).items()}
+    balanced: dict[str, Estimate] = {}
+    ranked: dict[str, np.ndarray] = {}
+    for group, indices in findings.items():
+        is_binary = labels.is_binary(indices)
+        if len(cells := _split_by_label(records, labels, indices, is_binary).values()) > 1:
+            balanced[group] = average_estimates([estimate_mean(correctness[cell], clusters[cell]) for cell in cells])
+            if is_binary:
+                ranked[group] = indices
+    if any(np.isnan(labels.scores[indices]).any() for indices in ranked.values()):
+        ranked = {}
+    aurocs = {g: estimate_auroc(labels.scores[i], labels.is_positive[i], clusters[i]) for g, i in ranked.items()}
+    return {
+        (metric, group): estimate
+        for metric, estimates in (("balanced_accuracy", balanced), ("auroc", aurocs))
+        if estimates
+        for group, estimate in ({"overall": average_estimates([*estimates.values()])} | estimates).items()
+    }
+
+
+def _split_by_label(
+    records: Sequence[Record], labels: BinaryLabels, indices: np.ndarray, is_binary: bool
+) -> dict[str, np.ndarray]:
+    return collect_indices((_get_label(records, labels, index, is_binary), index) for index in indices.tolist())
 
 
 def _get_label(records: Sequence[Record], labels: BinaryLabels, index: int, is_binary: bool) -> str:

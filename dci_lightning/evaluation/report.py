@@ -122,9 +122,8 @@ class Report:
         for section in self.sections:
             parts += [f"## {_escape_markdown(section.title)}", *map(_escape_paragraph, section.notes)]
             for table in (table for table in section.tables if table.rows):
-                headers, *rows = ([_escape_markdown(cell) for cell in row] for row in table.get_cells())
                 parts += [f"### {_escape_markdown(table.title)}"] * bool(table.title)
-                parts.append(tabulate(rows, headers, "github", disable_numparse=True))
+                parts.append(render_markdown_table(table))
         if terms := self.find_used_terms():
             entries = (f"- **{_escape_markdown(term)}**: {_escape_markdown(text)}" for term, text in terms.items())
             parts += ["## Terms", "\n".join(entries)]
@@ -138,6 +137,11 @@ class Report:
                 yield from (table.title, *(cell for row in table.get_cells() for cell in row))
 
 
+def render_markdown_table(table: Table) -> str:
+    headers, *rows = ([_escape_markdown(cell) for cell in row] for row in table.get_cells())
+    return tabulate(rows, headers, "github", disable_numparse=True)
+
+
 def format_estimate(value: float, interval: Sequence[float]) -> str:
     """Return a value with its interval, such as "71.2 (66.0-75.9)"."""
     return "{:.1f} ({:.1f}-{:.1f})".format(value, *interval)
@@ -148,12 +152,12 @@ def format_difference(difference: Difference) -> str:
     return "{:+z.1f} ({:+z.1f} to {:+z.1f})".format(*difference) + f" {INCLUDES_ZERO_MARKER}" * difference.includes_zero
 
 
-def _convert_to_line(text: str) -> str:
+def convert_to_line(text: str) -> str:
     return escape_control_characters(" ".join(text.split()))
 
 
 def _create_element(tag: str, text: str) -> str:
-    return f"<{tag}>{html.escape(_convert_to_line(text))}</{tag}>"
+    return f"<{tag}>{html.escape(convert_to_line(text))}</{tag}>"
 
 
 def _render_html_table(table: Table) -> str:
@@ -167,7 +171,7 @@ def _render_html_table(table: Table) -> str:
 
 def _escape_markdown(text: str) -> str:
     # An underscore inside a word is not emphasis.
-    return re.sub(r"[\\`*|<>\[\]&~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _convert_to_line(text))
+    return re.sub(r"[\\`*|<>\[\]&~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", convert_to_line(text))
 
 
 def _escape_paragraph(text: str) -> str:

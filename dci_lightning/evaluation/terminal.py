@@ -117,5 +117,5 @@ def format_report(report: Report) -> str:
     parts = [format_paragraphs(report.notes)]
     for section in report.sections:
         tables = "\n\n".join(format_table(table.rows) for table in section.tables)
-        parts.append(f"{format_paragraphs([section.title, *section.notes])}\n{tables}")
+        parts.append(f"{format_paragraphs([section.title, *section.notes])}\n{tables}".rstrip())
     return "\n\n".join(parts)

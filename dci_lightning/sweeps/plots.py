@@ -5,6 +5,7 @@ import textwrap
 
 import matplotlib.figure
 
+from dci_lightning.evaluation.forest_plot import draw_differences
 from dci_lightning.evaluation.report import Figure
 from dci_lightning.sweeps import paper
 from dci_lightning.sweeps.results import Study
@@ -23,14 +24,10 @@ def plot_differences(study: Study) -> Figure | None:
         return None
     figure = matplotlib.figure.Figure((WIDTH_INCHES, 0.9 + 0.35 * len(results)), layout="constrained")
     axes = figure.subplots()
-    axes.axvline(0, color="gray", linewidth=1)
-    for index, result in enumerate(results):
-        difference = result.differences["overall"]
-        axes.plot([difference.low, difference.high], [index] * 2, "C0-")
-        axes.plot(difference.points, index, "C0o", markerfacecolor="white" if difference.includes_zero else "C0")
+    draw_differences(axes, [result.differences["overall"] for result in results])
     labels = [textwrap.fill(escape_control_characters(result.title), 24, max_lines=2) for result in results]
     axes.set_yticks(range(len(results)), labels, parse_math=False)
-    axes.set(xlabel="points over baseline, 95% interval\n(hollow if it includes zero)", ylim=(len(results) - 0.5, -0.5))
+    axes.set(xlabel="points over baseline, 95% interval\n(hollow if it includes zero)")
     return Figure("Each variant's difference from the baseline, with its interval", _render_svg(figure))
 
 

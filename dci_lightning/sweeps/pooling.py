@@ -5,7 +5,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from dci_lightning.evaluation.predictions import PREDICTIONS_NAME, Predictions, describe_record, hash_scored_rows
+from dci_lightning.evaluation.predictions import PREDICTIONS_NAME, describe_record, hash_scored_rows
 from dci_lightning.evaluation.result_files import format_json, format_jsonl, write_results
 from dci_lightning.evaluation.terminal import format_scores, format_table
 from dci_lightning.sweeps.planner import PlannedStudy
@@ -45,9 +45,6 @@ def _write_seed(study: Study, name: str, seed: str, directory: Path, runs_direct
     outputs: list[dict[str, Any]] = [
         line | {"fold": number} for number, run in enumerate(runs, 1) for line in run.predictions
     ]
-    predictions = Predictions(
-        result.records, [line["prediction"] for line in outputs], [line.get("yes_probability") for line in outputs]
-    )
     lines = []
     for record, output in zip(result.records, outputs, strict=True):
         # A stored record's `patient` is its cluster.
@@ -63,7 +60,7 @@ def _write_seed(study: Study, name: str, seed: str, directory: Path, runs_direct
         }
         for number, (fold_name, run_name, run) in enumerate(zip(study.plan.folds, run_names, runs, strict=True), 1)
     ]
-    scores = predictions.compute_scores()
+    scores = result.predictions[seed].compute_scores()
     metrics = {"format": FORMAT, "data": study.plan.title, "split": "cross_validation", **scores}
     metrics |= {"variant": name, "seed": int(seed), "encoders": runs[0].metrics["encoders"], "folds": folds}
     metrics["scored_rows"] = hash_scored_rows(result.records)

@@ -1,4 +1,4 @@
-"""A sweep's report: report.html, report.md, tables.tex, results.csv and groups.csv."""
+"""A sweep's report: report.html, report.md, the comparison table, results.csv and groups.csv."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -6,14 +6,16 @@ from pathlib import Path
 from filelock import FileLock
 
 from dci_lightning.evaluation.clusters import get_cluster_names
+from dci_lightning.evaluation.comparison import compare_models
+from dci_lightning.evaluation.comparison_table import CAPTION, create_table, format_table_files
 from dci_lightning.evaluation.report import Report, Section
 from dci_lightning.sweeps import plots
+from dci_lightning.sweeps.comparisons import list_models
 from dci_lightning.sweeps.results import Study, add_differences, read_studies
 from dci_lightning.sweeps.tables import (
     PAPER_COLUMN,
     create_tables,
     format_groups_csv,
-    format_latex,
     format_results_csv,
 )
 from dci_lightning.utils.files import write_text
@@ -55,15 +57,18 @@ def write_report(directory: Path) -> Path:
         studies = read_studies(directory)
         for study in studies:
             add_differences(study)
-        sections = [_create_section(study) for study in studies]
+        comparisons = [
+            compare_models(_format_title(study), *group) for study in studies for group in list_models(study)
+        ]
+        sections = [Section("All models", [CAPTION], [create_table(comparisons)])] if comparisons else []
+        sections += map(_create_section, studies)
         has_differences = any(result.differences for study in studies for result in study.variants.values())
         title = "DCI cross-validation" if all(study.plan.folds for study in studies) else "DCI ablations"
         report = Report(title, [INTRODUCTION + f" {DIFFERENCE_NOTE}" * has_differences], sections, GLOSSARY)
-        tables = [format_latex(section.title, table) for section in sections for table in section.tables if table.rows]
         files = {
             "report.html": report.render_html(),
             "report.md": report.render_markdown(),
-            "tables.tex": "\n\n".join(["% Requires \\usepackage{booktabs}.", *tables]) + "\n",
+            **format_table_files(comparisons, latex_name="tables.tex"),
             "results.csv": format_results_csv(studies),
             "groups.csv": format_groups_csv(studies),
         }
@@ -72,16 +77,19 @@ def write_report(directory: Path) -> Path:
     return directory / "report.html"
 
 
+def _format_title(study: Study) -> str:
+    return study.plan.title + (f" ({study.plan.overlay} overlay)" if study.plan.overlay else "")
+
+
 def _create_section(study: Study) -> Section:
-    plan = study.plan
     failures = [
         f"Failed: {name}, seed {seed}: {reason}"
         for name, result in study.variants.items()
         for seed, reason in result.failures.items()
     ]
     return Section(
-        plan.title + (f" ({plan.overlay} overlay)" if plan.overlay else ""),
-        [*_describe_runs(study), *failures, *study.notes],
+        _format_title(study),
+        ["Whole-answer accuracy.", *_describe_runs(study), *failures, *study.notes],
         create_tables(study),
         plots.create_figures(study),
     )

@@ -11,7 +11,7 @@ import numpy as np
 from dci_lightning.data.records import Record
 from dci_lightning.evaluation.clusters import get_cluster_names
 from dci_lightning.evaluation.differences import Difference, compute_paired_difference
-from dci_lightning.evaluation.predictions import PREDICTIONS_NAME, format_predictions, read_predictions
+from dci_lightning.evaluation.predictions import PREDICTIONS_NAME, Predictions, format_predictions, read_predictions
 from dci_lightning.evaluation.scoring import compute_correctness, compute_group_differences, score_predictions
 from dci_lightning.sweeps import references
 from dci_lightning.sweeps.migrations import find_format_1_output
@@ -40,13 +40,20 @@ class VariantResult:
     planned_seed_count: int
     records: list[Record] = field(default_factory=list)
     runs: dict[str, list[RunResult]] = field(default_factory=dict)
+    predictions: dict[str, Predictions] = field(default_factory=dict)
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)
     correctness: dict[str, np.ndarray] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     differences: dict[str, Difference] = field(default_factory=dict)
     max_epochs: int | None = None
 
-    def add_predictions(self, seed: str, predictions: Sequence[str]) -> None:
+    def list_questions(self) -> list[tuple[str, str, str]]:
+        return [(record.image_hash, record.question, record.answer) for record in self.records]
+
+    def add_predictions(
+        self, seed: str, predictions: list[str], yes_probabilities: list[float | None] | None = None
+    ) -> None:
+        self.predictions[seed] = Predictions(self.records, predictions, yes_probabilities or [None] * len(predictions))
         self.scores[seed] = score_predictions(self.records, predictions)
         self.correctness[seed] = compute_correctness(self.records, predictions)
 
@@ -57,12 +64,20 @@ class VariantResult:
 
 
 class Study(NamedTuple):
-    """The results of one plan. `references` are the reference baselines, and `notes` say why any is absent."""
+    """The results of one plan.
+
+    Attributes:
+        references: The reference baselines. `notes` say why any is absent.
+        records: The test records before any variant is applied.
+        prediction_files: The other models that --predictions has added.
+    """
 
     plan: Plan
     variants: dict[str, VariantResult]
     references: dict[str, VariantResult]
     notes: list[str]
+    records: list[Record]
+    prediction_files: list[VariantResult]
 
 
 def write_test_records(directory: Path, records: Sequence[Record], all_records: Iterable[Record]) -> None:
@@ -88,7 +103,18 @@ def read_study(plan_path: Path) -> Study:
         for name, variant in plan.variants.items()
     }
     directories = [plan_path.parents[1] / references.DIRECTORY_NAME / name for name in plan.references]
-    return Study(plan, variants, *_read_references(directories, records.get(base_splits, [])))
+    base_records, files = records.get(base_splits, []), []
+    for path in get_prediction_directory(plan_path, plan).glob("*.json"):
+        stored = read_json(path)
+        files.append(VariantResult(stored["title"], 1, base_records))
+        files[-1].add_predictions("0", stored["predictions"], stored["yes_probabilities"])
+    files.sort(key=lambda result: result.title)
+    return Study(plan, variants, *_read_references(directories, base_records), base_records, files)
+
+
+def get_prediction_directory(plan_path: Path, plan: Plan) -> Path:
+    """It is specific to the splits, so the stored predictions are dropped when those change."""
+    return get_data_directory(plan_path, plan.base.get("inputs", {}).get("splits", "")) / "predictions"
 
 
 def _read_references(directories: list[Path], records: list[Record]) -> tuple[dict[str, VariantResult], list[str]]:
@@ -115,7 +141,7 @@ def add_differences(study: Study) -> None:
     """Compare each variant with the baseline variant, on the seeds that both have and if their questions are equal."""
     baseline = study.variants.get(BASELINE)
     for result in study.variants.values():
-        if baseline is None or result is baseline or _list_questions(result) != _list_questions(baseline):
+        if baseline is None or result is baseline or result.list_questions() != baseline.list_questions():
             continue
         if seeds := sorted(result.correctness.keys() & baseline.correctness.keys()):
             gains = np.stack([result.correctness[seed] - baseline.correctness[seed] for seed in seeds])
@@ -123,10 +149,6 @@ def add_differences(study: Study) -> None:
                 declared = [replace(r, answer_type="", question_type="", subset="") for r in result.records]
                 result.differences = compute_group_differences(declared, gains)
             result.differences["overall"] = compute_paired_difference(gains, get_cluster_names(result.records))
-
-
-def _list_questions(result: VariantResult) -> list[tuple[str, str, str]]:
-    return [(record.image_hash, record.question, record.answer) for record in result.records]
 
 
 def _read_variant(runs_directory: Path, plan: Plan, variant: PlannedVariant, records: list[Record]) -> VariantResult:
@@ -144,11 +166,13 @@ def _read_variant(runs_directory: Path, plan: Plan, variant: PlannedVariant, rec
         if len(runs) < len(names):
             continue
         lines = [line for run in runs for line in run.predictions]
-        if [(line["image_hash"], line["question"], line["answer"]) for line in lines] != _list_questions(result):
+        if [(line["image_hash"], line["question"], line["answer"]) for line in lines] != result.list_questions():
             result.failures[seed] = f"Its predictions are for other questions (runs/{names[0]})"
             continue
         result.runs[seed] = runs
-        result.add_predictions(seed, [line["prediction"] for line in lines])
+        result.add_predictions(
+            seed, [line["prediction"] for line in lines], [line.get("yes_probability") for line in lines]
+        )
         if result.max_epochs is None:
             with suppress(OSError, UserError):
                 result.max_epochs = read_config(runs_directory / names[0])["trainer"]["max_epochs"]

@@ -7,7 +7,9 @@ import torch
 
 from dci_lightning.datamodules import Combined
 from dci_lightning.datamodules.benchmark import Benchmark
+from dci_lightning.datamodules.readers.prediction_files import PredictionColumns
 from dci_lightning.sweeps import worker
+from dci_lightning.sweeps.comparisons import add_prediction_files
 from dci_lightning.sweeps.planner import VARIANTS_DIRECTORY, PlannedStudy, StudyRequest, locate_configs, plan_study
 from dci_lightning.sweeps.report import write_report
 from dci_lightning.sweeps.runs import Run
@@ -30,14 +32,16 @@ def ablate(
     out: str,
     jobs: int | None,
     search: str | None,
+    predictions: str | None = None,
+    prediction_columns: PredictionColumns | None = None,
 ) -> None:
     """The arguments are the command's options."""
     directory, slot_count = Path(out).expanduser().absolute(), get_slot_count(jobs)
-    run_sweep(
-        plan_ablations(overlay, datasets, rows, seeds, data, table, directory, search, slot_count),
-        directory,
-        slot_count,
-    )
+    require(predictions or not prediction_columns, "--prediction_columns requires --predictions.")
+    studies = plan_ablations(overlay, datasets, rows, seeds, data, table, directory, search, slot_count)
+    if predictions:
+        add_prediction_files(predictions, prediction_columns, [study.path for study in studies])
+    run_sweep(studies, directory, slot_count)
 
 
 def plan_ablations(

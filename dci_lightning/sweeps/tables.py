@@ -1,27 +1,16 @@
-"""The report's tables, and their LaTeX and CSV forms."""
+"""The report's tables of whole-answer accuracy, and their CSV forms."""
 
-import csv
-import io
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from dci_lightning.evaluation.report import INCLUDES_ZERO_MARKER, Table, format_difference
+from dci_lightning.evaluation.report import Table, format_difference
 from dci_lightning.evaluation.scoring import get_column_group_name
+from dci_lightning.evaluation.table_formats import format_csv
 from dci_lightning.sweeps import paper
 from dci_lightning.sweeps.results import Study, VariantResult
-from dci_lightning.utils.errors import escape_control_characters
 
 CSV_FORMAT = 1
 GROUPS = ("open", "closed", "overall", "no_rewording")
 PAPER_COLUMN = "paper: open / closed / overall"
-LATEX_ESCAPES = str.maketrans(
-    {character: rf"\{character}" for character in "&%$#_{}"}
-    # After the `\\` that ends a row, `[` and `*` would start its optional arguments.
-    | {character: f"{{{character}}}" for character in "[]*"}
-    | {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-    | {"±": r"$\pm$", INCLUDES_ZERO_MARKER: r"$\dagger$"}
-)
 
 
 def create_tables(study: Study) -> list[Table]:
@@ -94,20 +83,6 @@ def _format_difference(result: VariantResult, group: str) -> str:
     return format_difference(result.differences[group]) if group in result.differences else ""
 
 
-def format_latex(heading: str, table: Table) -> str:
-    """tabulate is not used, as it passes some LaTeX commands through."""
-    cells = table.get_cells()
-    header, *rows = (" & ".join(_to_line(cell).translate(LATEX_ESCAPES) for cell in row) + r" \\" for row in cells)
-    # TeX reads `^^M` as a line break, even in a comment.
-    comment = "% " + _to_line(f"{heading}: {table.title}").replace("^", "^ ")
-    begin = rf"\begin{{tabular}}{{{'l' * len(cells[0])}}}"
-    return "\n".join([comment, begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"])
-
-
-def _to_line(text: str) -> str:
-    return escape_control_characters(" ".join(text.split()))
-
-
 def format_results_csv(studies: Sequence[Study]) -> str:
     """One row for each variant."""
     statistics = [f"{group}_{statistic}" for group in GROUPS for statistic in ("mean", "sd")]
@@ -145,16 +120,6 @@ def _identify_row(study: Study, name: str) -> list[str]:
 
 
 def _format_csv(columns: list[str], last_columns: list[str], rows: Iterable[Sequence[object]]) -> str:
-    file = io.StringIO()
-    writer = csv.writer(file, lineterminator="\n")
     interval = ["difference", "difference_low", "difference_high"]
-    writer.writerow(["dataset", "split", "overlay", "row", *columns, *interval, *last_columns, "format"])
-    writer.writerows([*map(_convert_cell, row), CSV_FORMAT] for row in rows)
-    return file.getvalue()
-
-
-def _convert_cell(value: object) -> object:
-    if isinstance(value, str):
-        # A spreadsheet would evaluate text that starts like a formula.
-        return re.sub(r"^(?=\s*[=+\-@])", "'", escape_control_characters(value))
-    return round(value, 2) if isinstance(value, float) else value
+    headers = ["dataset", "split", "overlay", "row", *columns, *interval, *last_columns, "format"]
+    return format_csv(headers, ([*row, CSV_FORMAT] for row in rows))
