@@ -16,16 +16,18 @@ OPEN_ANSWERS = [
 
 
 def generate_predictions(count: int) -> Predictions:
-    """Half are yes/no questions with scores, and half are open."""
+    """Half are yes/no questions with scores, and half are open. Every prediction is a distinct sentence."""
     generator, predictions = random.Random(0), Predictions([], [], [])
     for index in range(count):
         answers, answer_type = (("yes", "no"), "closed") if index % 2 else (OPEN_ANSWERS, "open")
+        question = "Is there a mass?" if index % 2 else "Where is the mass?"
         answer, question_type = generator.choice(answers), str(generator.randrange(10))
-        record = Record(str(index), Path(), "?", answer, answer_type, question_type, patient=str(index))
+        record = Record(str(index), Path(), question, answer, answer_type, question_type, patient=str(index))
         record.image_hash = record.pixel_hash = f"{generator.getrandbits(128):032x}"
         record.metadata = {column: str(generator.randrange(size)) for column, size in GROUP_COUNTS.items()}
         predictions.records.append(record)
-        predictions.texts.append(answer if generator.random() < 0.5 else generator.choice(answers))
+        predicted = answer if generator.random() < 0.5 else generator.choice(answers)
+        predictions.texts.append(f"{predicted}, which is what the image shows. It is study S{index} of this series.")
         predictions.yes_probabilities.append(generator.random())
     return predictions
 

@@ -33,7 +33,7 @@ def compare_inputs(
     declared = _load_data_set(data_options, split or ["test"]) if data_options else None
     data_sets = group_inputs(located, declared, prediction_columns)
     require(len(data_sets) == 1 or not heatmap_ids, f"--heatmap requires one data set, not {len(data_sets)}.")
-    comparisons = [compare_models(d.title or d.source, d.records, d.list_models()) for d in data_sets]
+    comparisons = [compare_models(d.title, d.records, d.list_models()) for d in data_sets]
     scores = score_single_runs(comparisons)
     print(format_report(create_report(comparisons, scores, is_detailed=False)))
     if not output:

@@ -96,6 +96,10 @@ def group_inputs(inputs: Sequence[Input], declared: DataSet | None, columns: Pre
         "compare requires at least two models that answer the same questions, but "
         f"{summarize_items([data_set.source for data_set in data_sets])} each have one.",
     )
+    counts = Counter(data_set.title for data_set in data_sets)
+    for number, data_set in enumerate(data_sets, 1):
+        is_repeated = data_set.title and counts[data_set.title] > 1
+        data_set.title = f"{data_set.title} ({number})" if is_repeated else data_set.title or data_set.source
     return data_sets
 
 

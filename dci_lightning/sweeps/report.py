@@ -58,7 +58,9 @@ def write_report(directory: Path) -> Path:
         for study in studies:
             add_differences(study)
         comparisons = [
-            compare_models(_format_title(study), *group) for study in studies for group in list_models(study)
+            compare_models(_format_title(study) + (f", test split {number}" if number > 1 else ""), *group)
+            for study in studies
+            for number, group in enumerate(list_models(study), 1)
         ]
         sections = [Section("All models", [CAPTION], [create_table(comparisons)])] if comparisons else []
         sections += map(_create_section, studies)

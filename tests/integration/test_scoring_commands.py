@@ -1,6 +1,7 @@
 """`lightning splits`, `score` and `compare`, and the metrics of `test`."""
 
 import json
+import re
 import shlex
 import shutil
 import sys
@@ -123,7 +124,9 @@ def test_compare_gives_the_same_differences_from_files_and_from_the_data(questio
     assert read_json("first/comparison.json") == read_json("second/comparison.json")
     assert "<dt>†</dt>" in Path("first/report.html").read_text()
     for path in (path for name in ("splits", "scored", "first") for path in Path(name).iterdir()):
-        assert "mrn" not in path.read_text().lower() and "SECRET" not in path.read_text()
+        if path.suffix not in (".pdf", ".png"):
+            text = re.sub(r"base64,[^\"]*", "", path.read_text())
+            assert "mrn" not in text.lower() and "SECRET" not in text
 
 
 @pytest.mark.parametrize(

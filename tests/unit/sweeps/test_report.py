@@ -29,7 +29,7 @@ def test_the_report_describes_its_runs_and_only_the_columns_that_it_has(plan_pat
 def test_titles_stay_text(plan_path):
     plan = json.loads(plan_path.read_text())
     plan["rows"]["=sum\x1b"] = plan["rows"].pop("full") | {"title": "[x] \\textbf{a} $b$ 5% <b>&\x1b[31m"}
-    plan["data"] = "@data^^M\n\\relax"
+    plan["overlay"] = "@data^^M\n\\relax"
     plan_path.write_text(json.dumps(plan))
     write_report(Path("sweep"))
     files = {
@@ -38,4 +38,4 @@ def test_titles_stay_text(plan_path):
     assert not any("\x1b" in text or "<b>" in text for text in files.values())
     assert r"{[}x{]} \textbackslash{}textbf\{a\} \$b\$ 5\% \textless{}b\textgreater{}\&" in files["tables.tex"]
     assert "^^" not in files["tables.tex"] and "\n\\relax" not in files["tables.tex"]
-    assert read_results()["'=sum\\x1b"]["split"].startswith("'@data")
+    assert read_results()["'=sum\\x1b"]["overlay"].startswith("'@data")
