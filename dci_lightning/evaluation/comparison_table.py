@@ -1,8 +1,9 @@
 """One table of every model on every data set, as LaTeX, Markdown and CSV."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from dci_lightning.evaluation.comparison import COMPARED_METRIC, ComparedModel, Comparison
+from dci_lightning.evaluation.latex import format_latex
 from dci_lightning.evaluation.report import (
     INCLUDES_ZERO_MARKER,
     Table,
@@ -10,7 +11,7 @@ from dci_lightning.evaluation.report import (
     format_estimate,
     render_markdown_table,
 )
-from dci_lightning.evaluation.table_formats import format_csv, format_latex
+from dci_lightning.evaluation.spreadsheets import format_csv
 
 CAPTION = (
     "Extracted accuracy in percent, as the mean over seeds. A difference is from the data set's first model, paired "
@@ -47,6 +48,10 @@ def _create_row(comparison: Comparison, model: ComparedModel) -> dict[str, str]:
     }
 
 
+def round_cells(row: Iterable[object]) -> list[object]:
+    return [round(cell, 2) if isinstance(cell, float) else cell for cell in row]
+
+
 def format_table_files(comparisons: Sequence[Comparison], latex_name: str = "table.tex") -> dict[str, str]:
     """Return the contents of each file by name. The CSV has a row for every metric and group."""
     blocks = [(f"{c.title}: {c.question_counts['overall']:,} questions", len(c.models)) for c in comparisons]
@@ -64,5 +69,5 @@ def format_table_files(comparisons: Sequence[Comparison], latex_name: str = "tab
     return {
         latex_name: format_latex(Table(CAPTION, [{**row, "data set": ""} for row in table.rows]), blocks),
         "table.md": f"{render_markdown_table(table)}\n\n{CAPTION}\n",
-        "table.csv": format_csv(CSV_COLUMNS, rows),
+        "table.csv": format_csv(CSV_COLUMNS, map(round_cells, rows)),
     }

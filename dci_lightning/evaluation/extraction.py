@@ -61,7 +61,15 @@ class _Question(NamedTuple):
 
 
 def extract_answers(records: Sequence[Record], predictions: Sequence[str]) -> list[Extraction]:
-    known_answers = KnownAnswers(answer for record in records for answer in record.accepted_answers)
+    answers = tuple(answer for record in records for answer in record.accepted_answers)
+    inputs = tuple((text, r.question, r.choices) for r, text in zip(records, predictions, strict=True))
+    return list(_extract_all(answers, inputs))
+
+
+# A command scores the same predictions and then writes or compares them.
+@lru_cache(4)
+def _extract_all(answers: tuple[str, ...], inputs: tuple[tuple[str, str, tuple[str, ...]], ...]) -> list[Extraction]:
+    known_answers = KnownAnswers(answers)
 
     @cache
     def parse_question(question: str) -> _Question:
@@ -73,13 +81,13 @@ def extract_answers(records: Sequence[Record], predictions: Sequence[str]) -> li
         if answer := candidates.get_answer(prediction):
             return Extraction(answer, True)
         for text in (texts := list_final_texts(prediction)):
-            if answer := candidates.get_answer(text):
+            if text != prediction and (answer := candidates.get_answer(text)):
                 return Extraction(answer, True)
             if extraction := _extract_from_text(text.casefold(), parse_question(question), choices, candidates):
                 return extraction
         return Extraction(texts[0], False)
 
-    return [extract_answer(text, r.question, r.choices) for r, text in zip(records, predictions, strict=True)]
+    return [extract_answer(*arguments) for arguments in inputs]
 
 
 @lru_cache(2**10)
@@ -138,7 +146,7 @@ def _extract_polarity(tokens: Tokens, candidates: KnownAnswers) -> Extraction | 
     if any(
         words[index] == "yes" or separators[index + 1] or words[index + 1] in CONJUNCTIONS or words[index - 1] == "or"
         for index in opposites
-    ) or (opposites and _is_enumeration(tokens, candidates.find_mentions(tokens))):
+    ) or (opposites and _is_enumeration(tokens, candidates)):
         return _REJECTED
     return Extraction(
         next(filter(None, map(candidates.get_answer, POLARITIES[polarity])), POLARITIES[polarity][0]), True
@@ -162,7 +170,7 @@ def _find_lettered_choices(text: str, choices: tuple[str, ...]) -> set[str]:
 def _find_named_answers(text: str, question: _Question, candidates: KnownAnswers, has_choices: bool) -> set[str] | None:
     """Return the answers that `text` affirms, or None if it lists alternatives or only negates."""
     tokens = tokenize_text(text)
-    if _is_enumeration(tokens, candidates.find_mentions(tokens)):
+    if _is_enumeration(tokens, candidates):
         return None
     text = _NEW_CLAUSE.sub(". ", _EXPLANATION.sub("", text))
     if not question.asks_modality:
@@ -170,7 +178,8 @@ def _find_named_answers(text: str, question: _Question, candidates: KnownAnswers
     if question.asks_count:
         text = re.sub(r"\bno (?=\w)", "0 ", text)
     # "X is larger than Y" answers "Which is larger?", and not "Which is smaller?".
-    text = _COMPARISON.sub(lambda m: m[1] if question.stems.issuperset(tokenize_text(m[1]).stems) else m[0], text)
+    if "than" in text or "compared" in text:
+        text = _COMPARISON.sub(lambda m: m[1] if question.stems.issuperset(tokenize_text(m[1]).stems) else m[0], text)
     tokens = tokenize_text(text)
     stems = tokens.stems
     mentions = [
@@ -195,8 +204,11 @@ def _find_named_answers(text: str, question: _Question, candidates: KnownAnswers
     return {mention.answer for mention in affirmed}
 
 
-def _is_enumeration(tokens: Tokens, mentions: Sequence[Mention]) -> bool:
+def _is_enumeration(tokens: Tokens, candidates: KnownAnswers) -> bool:
     """Whether the text consists of nothing but several known answers, other than as in "chest X-ray"."""
+    if not all(word in CONJUNCTIONS or candidates.has_word(word) for word in tokens.words):
+        return False
+    mentions = candidates.find_mentions(tokens)
     if [_is_modality(mention.answer) for mention in mentions] == [False, True] and not any(tokens.separators[1:]):
         return False
     word_count = sum(word not in CONJUNCTIONS for word in tokens.words)

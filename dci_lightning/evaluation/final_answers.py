@@ -9,8 +9,10 @@ _LATEX_STYLE = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
 _DELIMITED_ANSWER = re.compile(
     r'<answer>([^<]*(?:<(?!/?answer>)[^<]*)*)|\\boxed\{([^{}]*)\}|"(?:final_)?answer"\s*:\s*"([^"]*)"', re.IGNORECASE
 )
-_MARKUP = re.compile(r"</?[a-z_]+>|<\|\w+\|>|\\boxed|[*`#${}]|(?<!\w)_+|_(?!\w)", re.IGNORECASE)
-_ANSWER_LABEL = re.compile(r"(?:\banswer(?: is\b:?|\s?:)|\b(?:assistant|conclusion):|答案[是为]?[:：])", re.IGNORECASE)
+_MARKUP = re.compile(r"</?[a-z_]+>|<\|\w+\|>|\\boxed|[*`#${}]|_(?<!\w_)_*|_(?!\w)", re.IGNORECASE)
+_ANSWER_LABEL = re.compile(
+    r"(?=[ac答])(?:\banswer(?: is\b:?|\s?:)|\b(?:assistant|conclusion):|答案[是为]?[:：])", re.IGNORECASE
+)
 
 
 def list_final_texts(text: str) -> list[str]:

@@ -11,16 +11,17 @@ from dci_lightning.data.answers import normalize_text
 from dci_lightning.data.wording import CHINESE, stem_word
 from dci_lightning.evaluation.tokens import ARTICLES, NUMERALS
 
-_SPELLINGS = {
-    re.compile(r"\bx[- ]?rays?\b|\bradiograph[sy]?\b"): "xray",
-    re.compile(r"\bcomputed tomography\b"): "ct",
-    re.compile(r"\bmagnetic resonance(?: imaging)?\b"): "mri",
-    re.compile(r"n['’]t\b|(?<=\bcan)not\b"): " not",
-    re.compile(r"(?<=\d),(?=\d{3}\b)"): "",
-}
+# Each pattern follows a substring that it requires, whose absence is much faster to establish.
+_SPELLINGS = (
+    ("ra", re.compile(r"\b(?:x[- ]?rays?|radiograph[sy]?)\b"), "xray"),
+    ("computed", re.compile(r"\bcomputed tomography\b"), "ct"),
+    ("magnetic", re.compile(r"\bmagnetic resonance(?: imaging)?\b"), "mri"),
+    ("", re.compile(r"n(?:['’]t|(?<=\bcann)ot)\b"), " not"),
+    (",", re.compile(r",(?<=\d,)(?=\d{3}\b)"), ""),
+)
 # Unlike the VQA normalization, this keeps signs: "<5" is not ">5", and "A-" is not "A".
 _TOKEN = re.compile(
-    rf"\d+(?:\.\d+)+|还是|[{CHINESE}]|[^\W_{CHINESE}]+|[<>+≤≥]|(?<=\w)-(?![\w-])|(?<!\w)-(?=\d)|[,、/.;:!?。\n]"
+    rf"[a-z]+\b|\d+(?:\.\d+)+|还是|[{CHINESE}]|[^\W_{CHINESE}]+|[<>+≤≥]|(?<=\w)-(?![\w-])|(?<!\w)-(?=\d)|[,、/.;:!?。\n]"
 )
 _CLAUSE_END, _COMMA, _AND = ".", ",", "and"
 _SEPARATORS = (
@@ -43,11 +44,15 @@ class Tokens(NamedTuple):
         return [*map(_stem_word, self.words)]
 
 
-@lru_cache(2**16)
 def tokenize_text(text: str) -> Tokens:
-    text = unicodedata.normalize("NFKC", text).casefold()
-    for pattern, replacement in _SPELLINGS.items():
-        text = pattern.sub(replacement, text)
+    return _tokenize_folded_text(unicodedata.normalize("NFKC", text).casefold())
+
+
+@lru_cache(2**16)
+def _tokenize_folded_text(text: str) -> Tokens:
+    for substring, pattern, replacement in _SPELLINGS:
+        if substring in text:
+            text = pattern.sub(replacement, text)
     words, separators, separator = [], [], _CLAUSE_END
     tokens = _TOKEN.findall(text)
     for token, following in zip(tokens, [*tokens[1:], _CLAUSE_END], strict=False):
@@ -98,24 +103,25 @@ class KnownAnswers:
         """Return the answer that the whole of `text` spells."""
         return self._by_text.get(normalize_text(text)) or self._by_key.get(get_answer_key(text))
 
+    def has_word(self, word: str) -> bool:
+        return _stem_word(word) in self._lengths
+
     def find_mentions(self, tokens: Tokens) -> list[Mention]:
         """Return the longest non-overlapping mentions. Inflection, synonyms and the order of words may differ."""
-        stems, mentions, start = tokens.stems, [], 0
-        # For each index, the number of consecutive words of one clause that occur in some answer.
-        run_lengths = [0] * (len(stems) + 1)
-        for index in reversed(range(len(stems))):
-            if stems[index] in self._lengths:
-                is_last = index + 1 == len(stems) or tokens.separators[index + 1] == _CLAUSE_END
-                run_lengths[index] = 1 if is_last else 1 + run_lengths[index + 1]
-        while start < len(stems):
-            for length in self._lengths.get(stems[start], ()):
+        stems, mentions = tokens.stems, list[Mention]()
+        # By index, the number of consecutive words of one clause that occur in some answer.
+        run_lengths: dict[int, int] = {}
+        for index in reversed([index for index, stem in enumerate(stems) if stem in self._lengths]):
+            is_continued = index + 1 in run_lengths and tokens.separators[index + 1] != _CLAUSE_END
+            run_lengths[index] = 1 + run_lengths[index + 1] if is_continued else 1
+        for start, run_length in reversed(run_lengths.items()):
+            if mentions and start < mentions[-1].end:
+                continue
+            for length in self._lengths[stems[start]]:
                 end = start + length
-                if length <= run_lengths[start] and (answer := self._match(tokens.words[start:end], stems[start:end])):
+                if length <= run_length and (answer := self._match(tokens.words[start:end], stems[start:end])):
                     mentions.append(Mention(answer, start, end))
-                    start = end
                     break
-            else:
-                start += 1
         return mentions
 
     def _match(self, words: Words, stems: list[str]) -> str | None:

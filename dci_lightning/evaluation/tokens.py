@@ -26,7 +26,8 @@ def tokenize_answer(text: str) -> tuple[str, ...]:
         is_deleted = has_digit_separator or f"{mark} " in original or f" {mark}" in original
         text = text.replace(mark, "" if is_deleted else " ")
     words = [NUMERALS.get(word, word) for word in _NON_DECIMAL_PERIOD.sub("", text).split() if word not in ARTICLES]
-    return tuple(word.replace("'", "") if _CONTRACTION.fullmatch(word) else word for word in words or original.split())
+    words = words or original.split()
+    return tuple(word.replace("'", "") if "'" in word and _CONTRACTION.fullmatch(word) else word for word in words)
 
 
 @lru_cache(maxsize=2**16)

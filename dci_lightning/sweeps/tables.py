@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from dci_lightning.evaluation.comparison_table import round_cells
 from dci_lightning.evaluation.report import Table, format_difference
 from dci_lightning.evaluation.scoring import get_column_group_name
-from dci_lightning.evaluation.table_formats import format_csv
+from dci_lightning.evaluation.spreadsheets import format_csv
 from dci_lightning.sweeps import paper
 from dci_lightning.sweeps.results import Study, VariantResult
 
@@ -122,4 +123,4 @@ def _identify_row(study: Study, name: str) -> list[str]:
 def _format_csv(columns: list[str], last_columns: list[str], rows: Iterable[Sequence[object]]) -> str:
     interval = ["difference", "difference_low", "difference_high"]
     headers = ["dataset", "split", "overlay", "row", *columns, *interval, *last_columns, "format"]
-    return format_csv(headers, ([*row, CSV_FORMAT] for row in rows))
+    return format_csv(headers, ([*round_cells(row), CSV_FORMAT] for row in rows))

@@ -1,13 +1,10 @@
-"""Tables as LaTeX and CSV, in which a user's text stays text."""
+"""Tables as LaTeX, in which a user's text stays text."""
 
-import csv
-import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 from dci_lightning.evaluation.report import INCLUDES_ZERO_MARKER, Table, convert_to_line
-from dci_lightning.utils.errors import escape_control_characters
 
 # A longer table is a longtable, which continues on the next page.
 MAX_ROWS_PER_PAGE = 45
@@ -58,16 +55,3 @@ def _escape_latex(text: str) -> str:
 def _format_number(cell: str) -> str:
     text = re.sub(r"(?<=\d)-", "--", re.sub(r"(?<!\d)[-+]", r"$\g<0>$", _escape_latex(cell)))
     return re.sub(r"(\(.*\)) ?", r"{\\scriptsize \1}", text).replace("$^", r"\rlap{$^").replace("dagger$", "dagger$}")
-
-
-def format_csv(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    file = io.StringIO()
-    csv.writer(file, lineterminator="\n").writerows([columns, *(map(_convert_cell, row) for row in rows)])
-    return file.getvalue()
-
-
-def _convert_cell(value: object) -> object:
-    if isinstance(value, str):
-        # A spreadsheet would evaluate text that starts like a formula.
-        return re.sub(r"^(?=\s*[=+\-@])", "'", escape_control_characters(value))
-    return round(value, 2) if isinstance(value, float) else value
