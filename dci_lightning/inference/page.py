@@ -26,7 +26,7 @@ CSS = """
 #result, #history { overflow-wrap: anywhere }
 #result h2 { margin-top: 0 }
 """
-# gr.File accepts a drop only while it is empty, and the browser would otherwise open the file.
+# gr.File accepts a drop only while it is empty. A drop replaces a single file, and extends a list of several.
 REPLACE_ON_DROP_JS = """() => {
     const hasFiles = (event) => event.dataTransfer?.types.includes("Files");
     document.addEventListener("dragover", (event) => hasFiles(event) && event.preventDefault(), true);
