@@ -108,7 +108,7 @@ class StratifiedEstimator(Estimator):
         indices = _find_answer_indices(vocabulary, batch.answers)
         for row, record in zip(offsets, batch.records, strict=True):
             # The last element is the offset of an unknown answer.
-            by_answer = np.append(self.propensities.compute_offsets(record, self.offset_share), 0)
+            by_answer = np.pad(self.propensities.compute_offsets(record, self.offset_share), (0, 1))
             slots = [*map(vocabulary.get_index, record.choices)][: len(row) - len(indices)]
             row[: len(indices)], row[len(indices) :][: len(slots)] = by_answer[indices], by_answer[slots]
         return batch.get_losses(batch.logits + self.strength * torch.from_numpy(offsets).to(batch.logits.device)).mean()
