@@ -1,6 +1,7 @@
 """What validation data decides about a yes/no answer: the probe's share, and each finding's operating point."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -37,6 +38,12 @@ def fit_blend(
         weights: Their inverse-propensity weights, by id. A missing one is 1.
         wordings: A training record for each yes/no question text.
     """
+    labels = set(zip((record.finding for record in records), get_label_signs(records).tolist(), strict=True))
+    # A finding with one label would only push its operating point, and the blend, toward that label.
+    is_used = [not r.finding or {(r.finding, -1), (r.finding, 1)} <= labels for r in records]
+    if not any(is_used):
+        return
+    margins, records = margins[is_used], [*compress(records, is_used)]
     findings = sorted({record.finding for record in wordings.values()} - {""})
 
     def encode_findings(rows: Sequence[Record]) -> Tensor:

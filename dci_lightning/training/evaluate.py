@@ -27,13 +27,14 @@ from dci_lightning.module import DCIModule
 from dci_lightning.training import hardware
 from dci_lightning.training.experiment import DCICLI, REPORTING_DATA_SETTINGS
 from dci_lightning.training.run_directory import FORMAT, read_config
+from dci_lightning.training.zero_shot import write_zero_shot_run
 from dci_lightning.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
 def find_newest_checkpoint(experiment: DCICLI) -> Path:
-    """Return the best.ckpt of the latest run with the experiment's model, data and seed."""
+    """Return the best.ckpt of the latest run with the experiment's model, data and seed. A zero-shot one is created."""
 
     def get_identity(settings: dict[str, Any]) -> list[Any]:
         model = settings["model"] | {"optimizer": settings["model"]["optimizer"] | {"previous_schedules": None}}
@@ -51,6 +52,8 @@ def find_newest_checkpoint(experiment: DCICLI) -> Path:
         with suppress(OSError, UserError, KeyError, TypeError):
             if get_identity(experiment.fill_defaults(read_config(path.parent))) == expected:
                 return path
+    if experiment.model.settings.generative.zero_shot:
+        return write_zero_shot_run(experiment) / "best.ckpt"
     raise UserError(f"No run under {root} has these settings. Train one with `lightning fit`, or give --ckpt_path.")
 
 
@@ -82,9 +85,12 @@ def get_own_training_records(provenance: Provenance, data: RecordSource) -> list
     return (merge_validation(data.splits) if stage.is_refit else data.splits)["train"]
 
 
-def _describe_question_only(accuracy: float, question_only_accuracy: float) -> str:
-    if accuracy > question_only_accuracy:
-        return f"The question-only baseline, which never sees the image, scores {question_only_accuracy:.1f}%."
+def _describe_question_only(scores: dict[str, Any], question_only_accuracy: float) -> str:
+    description = f"The question-only baseline, which never sees the image, scores {question_only_accuracy:.1f}%"
+    if (accuracy := scores["accuracy"]["overall"]) > question_only_accuracy:
+        return f"{description}."
+    if (scores.get("finding_means", {}).get("overall", {}).get("balanced_accuracy") or 0) > 50:
+        return f"{description} from the findings' prevalence. Balanced over label, it scores 50%."
     return (
         "The model does not beat the question-only baseline, which never sees the image: "
         f"{accuracy:.1f}% against {question_only_accuracy:.1f}%."
@@ -142,7 +148,7 @@ def evaluate(experiment: DCICLI) -> None:
     archive = write_results(directory, {prefix + name: contents for name, contents in files.items()})
     print(f"\n{data.title}: {split}\n{format_scores(scores)}\n\n{describe_coverage(metrics['coverage'])}")
     if question_only_accuracy is not None:
-        print(_describe_question_only(scores["accuracy"]["overall"], question_only_accuracy))
+        print(_describe_question_only(scores, question_only_accuracy))
     print(f"{overlap.describe()}\n{describe_location(directory, archive)}")
     if refit_notice:
         # Repeated, as the tables scroll the warning out of view.

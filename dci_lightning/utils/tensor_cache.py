@@ -3,7 +3,7 @@
 import logging
 import uuid
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,11 +14,11 @@ from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from tqdm import tqdm
 
 from dci_lightning.utils.cache_limit import EVICTABLE_KINDS, Lease, free_space
 from dci_lightning.utils.errors import UserError
 from dci_lightning.utils.files import compute_hash, get_cache_directory, guard_cache_write, write_atomically
+from dci_lightning.utils.progress import report_progress
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +61,16 @@ class TensorCache:
         with guard_cache_write():
             self.directory.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.directory / "lock").acquire()
-        with lock:
+        with lock, ExitStack() as stack:
             entries |= self._read_entries(requested_keys.keys() - entries.keys())
             missing_keys = [key for key in requested_keys if key not in entries]
             pending: dict[str, CacheEntry] = {}
             pending_bytes = 0
-            for start in tqdm(range(0, len(missing_keys), batch_size), self.kind, leave=False, disable=None, delay=1):
+            is_long = len(missing_keys) > batch_size
+            advance = (
+                stack.enter_context(report_progress(f"Caching {self.kind}", len(missing_keys))) if is_long else int
+            )
+            for start in range(0, len(missing_keys), batch_size):
                 batch_keys = missing_keys[start : start + batch_size]
                 for key, entry in zip(batch_keys, compute(batch_keys), strict=True):
                     if entry:
@@ -74,6 +78,7 @@ class TensorCache:
                             name: value.detach().cpu().contiguous().clone() for name, value in entry.items()
                         }
                         pending_bytes += sum(value.nbytes for value in entry.values())
+                advance(len(batch_keys))
                 remaining_count = len(missing_keys) - start - len(batch_keys)
                 is_shard_complete = pending_bytes >= SHARD_BYTES or not remaining_count
                 # The first batch gives the size of the whole request, so one that cannot fit is refused early.

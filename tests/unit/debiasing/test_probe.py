@@ -1,5 +1,6 @@
 """The probe and the blend, on Gaussian features whose best classifier is known."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,15 @@ def test_a_rare_findings_operating_point_removes_its_prior():
     margins = 2 * (torch.randn(20_000) + 2 * labels - 1) + torch.tensor(0.05).logit()
     readout = fit_readout(torch.stack([margins, 0 * margins], 1), labels, has_probe=False)
     assert readout(torch.zeros(2), None, QUESTIONS).tolist() == pytest.approx([2.94, -2.94], abs=0.15)
+
+
+def test_a_finding_without_a_positive_validation_case_keeps_its_operating_point():
+    labels, readout = torch.rand(400) < 0.1, YesNoReadout()
+    absent = create_records(torch.zeros(400), finding="edema")[1::4]
+    records = [*create_records(labels), *(replace(r, id=f"edema {r.id}", question="Any edema?") for r in absent)]
+    fit_blend(readout, torch.randn(len(records), 2), records, {}, {record.question: record for record in records})
+    mass, edema = readout(torch.zeros(2), None, [QUESTIONS[0], "Any edema?"]).tolist()
+    assert edema == pytest.approx(0, abs=0.01) and mass != pytest.approx(0, abs=0.01)
 
 
 @pytest.mark.parametrize(("count", "is_blended"), [(24, False), (2000, True)])
