@@ -4,7 +4,7 @@ from typing import Any
 
 from dci_lightning.checkpoints.published_scores import MAX_VALUE_COUNT, Score, ScoreRow
 from dci_lightning.evaluation.report import Report, Section, Table, format_estimate
-from dci_lightning.settings import Settings
+from dci_lightning.settings import GenerativeSettings, Settings
 
 FRONT_MATTER = """---
 library_name: dci-lightning
@@ -24,9 +24,10 @@ print(model.ask("scan.png", "Is there an effusion?"))
 ```
 """
 INTRODUCTION = "A medical visual question answering model, trained with dci-lightning. For research, not diagnosis."
+SELECTION_NOTE = "The model selects among its training answers, or among a question's own options."
+GENERATION_NOTE = "The model generates its answers, and can produce any text, including one that it was trained on."
 LIMITATIONS = (
-    "The model selects among its training answers, or among a question's own options. Its confidence is "
-    "calibrated only for data like its validation split.",
+    "Its confidence is calibrated only for data like its validation split, if it had one.",
     "The licenses of the training data and of the pretrained encoders may restrict its use.",
     "Apart from the trained weights and the list of answers, the files hold nothing from fewer than five patients. "
     "They have no image hashes, so overlap between the training data and a test set cannot be checked.",
@@ -47,17 +48,27 @@ def _describe_encoder(encoders: dict[str, Any], modality: str) -> str:
     return f"{names}, {state}" + ("" if encoders["pretrained"] else ", from random weights")
 
 
+def _describe_architecture(config: dict[str, Any], generative: GenerativeSettings) -> dict[str, str]:
+    encoders, network = config["settings"]["encoders"], config["settings"]["network"]
+    if class_path := config["settings"].get("class_path"):
+        return {"model class": class_path}
+    if generative.model:
+        rows = {"base model": f"{generative.model}, revision {config['revision']}"}
+        if generative.zero_shot:
+            return rows
+        rows["adapter"] = f"LoRA of rank {generative.rank}"
+    else:
+        rows = {f"{modality} encoder": _describe_encoder(encoders, modality) for modality in ("vision", "text")}
+    components = {"backdoor adjustment": network["backdoor"], "instrument": network["instrument"]}
+    return rows | {name: "yes" if is_enabled else "no" for name, is_enabled in components.items()}
+
+
 def create_model_card(config: dict[str, Any], epoch: int, results: list[dict[str, Any]], agreement: str) -> str:
     """`results` are those of `read_public_results`, and `agreement` is `describe_agreement`'s or empty."""
-    encoders, network = config["settings"]["encoders"], config["settings"]["network"]
-    architecture = {
-        **{f"{modality} encoder": _describe_encoder(encoders, modality) for modality in ("vision", "text")},
-        "backdoor adjustment": "yes" if network["backdoor"] else "no",
-        "instrument": "yes" if network["instrument"] else "no",
-    }
+    generative = Settings.from_dict(config["settings"]).generative
     training = {
         "data": ", then ".join(stage["data"] for stage in config["provenance"]["stages"]),
-        **({"model class": class_path} if (class_path := config["settings"].get("class_path")) else architecture),
+        **_describe_architecture(config, generative),
         **_describe_confounders(config["settings"], results),
         "answers": f"{len(config['answers']):,}",
         "epoch": epoch + 1,
@@ -67,7 +78,8 @@ def create_model_card(config: dict[str, Any], epoch: int, results: list[dict[str
     sections = [_describe_results(metrics) for metrics in results]
     sections = sections or [Section("Results", ["This export has no results."])]
     notes = [f"The results are the checkpoint's, before rare entries were removed. {agreement}"] if results else []
-    sections = [Section("Training", tables=[settings]), *sections, Section("Limitations", [*LIMITATIONS, *notes])]
+    limitations = [GENERATION_NOTE if generative.model else SELECTION_NOTE, *LIMITATIONS, *notes]
+    sections = [Section("Training", tables=[settings]), *sections, Section("Limitations", limitations)]
     report = Report("Dual Causal Inference model", [INTRODUCTION], sections, GLOSSARY)
     return FRONT_MATTER + report.render_markdown() + USAGE
 

@@ -89,9 +89,10 @@ def select_training_settings(
     model = Settings.from_dict(settings["model"]).get_effective_settings()
     if "encoders.pmc_clip_weights" in inputs.files:
         del model["encoders.pmc_clip_weights"]
+    model.pop("generative.checkpoint_activations", None)
     if "init_from" in inputs.files:
         # `fit` replaces it with the checkpoint's value.
-        del model["encoders.pretrained"]
+        model.pop("encoders.pretrained", None)
     selected = {"model": model, "data": [settings["data"]["class_path"], data], "trainer": trainer}
     selected["refit"] = settings.get("refit", False)
     # A tuple default must equal the list that YAML stores for it.

@@ -30,7 +30,9 @@ class ReferenceJob:
     def create(cls, label: str, output_directory: Path, settings: dict[str, Any], inputs: RunInputs) -> Self:
         """Studies with the same encoders and splits share a directory."""
         versions = [QUESTION_ONLY_VERSION, *TITLES]
-        key = compute_hash([settings["model"]["encoders"], settings["refit"], asdict(inputs), versions])
+        generative = settings["model"].get("generative", {})
+        encoders = generative if generative.get("model") else settings["model"]["encoders"]
+        key = compute_hash([encoders, settings["refit"], asdict(inputs), versions])
         return cls(label, output_directory / DIRECTORY_NAME / key, settings | {"seed_everything": 0}, inputs)
 
     @property

@@ -18,6 +18,7 @@ from dci_lightning.imaging.volumes import ImageSources
 from dci_lightning.models import encoders
 from dci_lightning.models.base import ImageFeatures, ModelOutput, read_pixels
 from dci_lightning.models.base.precision import use_float32
+from dci_lightning.models.base.recent_images import keep_recent_images
 from dci_lightning.models.base.types import Gather
 from dci_lightning.models.causal.strength_search import StrengthSearch
 from dci_lightning.models.encoders import EncoderOutput, weight_files
@@ -92,7 +93,7 @@ class DCI(FusionCore):
             if key not in known:
                 known[key] = encode_image(self.vision, image)
         keys, image_groups = group_images([keys], has_groups)
-        self._latest_images = tuple((key, known[key]) for key in keys)
+        self._latest_images = keep_recent_images(known, keys)
         return EncoderOutput(*map(torch.cat, zip(*map(known.__getitem__, keys), strict=True))), image_groups
 
     def create_collator(self, records: Sequence[Record], augment: bool = False) -> BatchCollator:

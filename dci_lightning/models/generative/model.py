@@ -12,6 +12,7 @@ from dci_lightning.data.records import Record, Splits
 from dci_lightning.imaging.loading import ImageSource, read_image, resize_to_square
 from dci_lightning.imaging.volumes import ImageSources
 from dci_lightning.models.base import Batch, ImageFeatures
+from dci_lightning.models.base.recent_images import keep_recent_images
 from dci_lightning.models.causal.clustering import cluster_features
 from dci_lightning.models.causal.regions import compute_salient_regions
 from dci_lightning.models.generative import privacy
@@ -68,7 +69,7 @@ class GenerativeDCI(GenerativeCore):
         entries = dict(self._latest_images)
         if missing := {keys[key]: image for key, image in decoded.items() if keys[key] not in entries}:
             entries |= zip(missing, encode_sources(self.backbone, missing.values()), strict=True)
-        self._latest_images = tuple((key, entries[key]) for key in keys.values())
+        self._latest_images = keep_recent_images(entries, keys.values())
         key_lists = [[keys[id(source)] for source in group] for group in groups]
         return create_batch(records, key_lists, entries, {} if self.training else None)
 
