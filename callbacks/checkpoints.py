@@ -14,23 +14,20 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from safetensors import SafetensorError
 
+from dci_lightning.callbacks.evaluator import Evaluator
+from dci_lightning.callbacks.selection import SELECTION_METRICS, compute_selection_threshold
 from dci_lightning.callbacks.task import get_task, has_completed_steps
 from dci_lightning.checkpoints import frozen, serialization
 from dci_lightning.checkpoints.patients import write_patient_hashes
 from dci_lightning.utils.errors import UserError, require
 from dci_lightning.utils.files import write_atomically
+from dci_lightning.utils.lightning_internals import find_callbacks
 
 log = logging.getLogger(__name__)
 
 # A short epoch can take less time than last.ckpt does. After each write, the next waits this many times its duration.
 TRAINING_TO_WRITING_RATIO = 100
 MAX_SECONDS_BETWEEN_WRITES = 300
-# The first that is logged selects best.ckpt.
-SELECTION_METRICS = {
-    "val/selection": "validation score (AUROC for findings)",
-    "val/balanced": "balanced validation accuracy",
-    "val/overall": "validation accuracy",
-}
 
 
 class FrozenWeights(NamedTuple):
@@ -68,7 +65,7 @@ def _embed_frozen_weights(path: Path) -> None:
 
 
 class RunCheckpoint(Checkpoint):
-    """Ties go to the later epoch. best.ckpt has no optimizer state, which makes it a third of the size.
+    """best.ckpt is the last epoch that reaches `compute_selection_threshold`. It has no optimizer state.
 
     With `AtomicCheckpointIO`, both files omit the frozen weights until training ends or fails.
 
@@ -79,6 +76,7 @@ class RunCheckpoint(Checkpoint):
 
     def __init__(self, directory: Path, settings: dict[str, Any] | None = None) -> None:
         self.directory, self.settings = Path(directory), settings
+        # The peak score, which can be above that of best.ckpt.
         self.best_accuracy: float | None = None
         self.selects_by_auroc = False
         self.is_interrupted = False
@@ -126,15 +124,19 @@ class RunCheckpoint(Checkpoint):
         if trainer.sanity_checking:
             return
         metric = next(name for name in SELECTION_METRICS if name in trainer.callback_metrics)
-        accuracy = trainer.callback_metrics[metric]
+        accuracy = float(trainer.callback_metrics[metric])
         if trainer.progress_bar_callback is None:
             log.info(f"Epoch {trainer.current_epoch + 1}: {SELECTION_METRICS[metric]} {accuracy:.1f}")
         if self.selects_by_auroc != (metric == "val/selection"):
             # A run of format 2 was selected by accuracy, which cannot be compared with it.
             self.best_accuracy, self.selects_by_auroc = None, metric == "val/selection"
-        # The comparison is in the tensor's float32, so that a tie with a restored value stays a tie.
-        if not self.is_interrupted and (self.best_accuracy is None or accuracy >= self.best_accuracy):
-            self.best_accuracy = float(accuracy)
+        if self.is_interrupted:
+            return
+        if self.best_accuracy is None or accuracy > self.best_accuracy:
+            self.best_accuracy = accuracy
+        # Every rank has all the answers.
+        question_count = len(find_callbacks(trainer, Evaluator)[0].answers)
+        if accuracy >= compute_selection_threshold(metric, self.best_accuracy, question_count):
             self._save(trainer, "best.ckpt")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -180,6 +182,6 @@ class RunCheckpoint(Checkpoint):
 
 
 def read_validation_score(last_path: Path) -> float | None:
-    """The score on which a run selected its epoch, from its last.ckpt. None if it has none."""
+    """A run's peak validation score, from its last.ckpt. None if it has none."""
     callbacks = serialization.Checkpoint.open(last_path).contents["callbacks"] if last_path.exists() else {}
     return callbacks.get("RunCheckpoint", {}).get("best_accuracy")
