@@ -1,6 +1,7 @@
-"""Repetition of a run on its training and validation data together."""
+"""A second training stage, on a run's training and validation data together."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -20,11 +21,12 @@ class Refit(Callback):
     It also keeps the strata that the run discovered.
 
     Args:
-        checkpoint_path: That run's best.ckpt. Its weights are not loaded, and a resumed run does not read it.
+        checkpoint_path: That run's best.ckpt. Only its calibration is loaded, and a resumed run does not read it.
+        is_continuation: Whether the module starts from that checkpoint's weights, with its own optimizer settings.
     """
 
-    def __init__(self, checkpoint_path: str | os.PathLike[str]) -> None:
-        self.checkpoint_path = checkpoint_path
+    def __init__(self, checkpoint_path: str | os.PathLike[str], is_continuation: bool = False) -> None:
+        self.checkpoint_path, self.is_continuation = checkpoint_path, is_continuation
         self.epoch_count: int | None = None
         self.max_epochs: int | None = None
 
@@ -44,7 +46,10 @@ class Refit(Callback):
 
     def _read_choices(self, task: DCITask) -> tuple[int, dict[str, Tensor], dict[str, str] | None]:
         checkpoint = Checkpoint.open(self.checkpoint_path)
-        changes = checkpoint.settings.describe_changes(task.model.settings)
+        expected, given = checkpoint.settings, task.model.settings
+        if self.is_continuation:
+            expected = replace(expected, optimizer=given.optimizer)
+        changes = expected.describe_changes(given)
         require(not changes, f"A refit must keep the settings of {checkpoint.path}: {changes}.")
         _require_merged_splits(checkpoint, task.provenance.stages[-1])
         keys = [key for key in checkpoint.weights if key.removeprefix("model.").startswith(task.model.calibration_keys)]

@@ -17,6 +17,7 @@ from dci_lightning.callbacks import CudaGraphs, Refit, RunCheckpoint, TensorBoar
 from dci_lightning.callbacks.task import has_completed_steps, has_finished
 from dci_lightning.checkpoints.serialization import Checkpoint
 from dci_lightning.training import hardware, slurm
+from dci_lightning.training.continuation import build_refit_from_weights, is_continuation
 from dci_lightning.training.determinism import convert_determinism_errors
 from dci_lightning.training.experiment import DCICLI
 from dci_lightning.training.refit import complete_refit, prepare_refit
@@ -56,10 +57,13 @@ def _train(
         resume_path = directory / "last.ckpt" if (directory / "last.ckpt").exists() else resume_path
 
     if resume_path:
-        module = experiment.model = load_resumed_module(experiment, Checkpoint.open(resume_path))
-        module.provenance.continue_stage(data)
+        experiment.model = load_resumed_module(experiment, Checkpoint.open(resume_path))
+        experiment.model.provenance.continue_stage(data)
+    elif experiment.config.refit_from and experiment.config.init_from:
+        build_refit_from_weights(experiment)
     else:
-        (module := experiment.model).build(data, experiment.config.init_from)
+        experiment.model.build(data, experiment.config.init_from)
+    module = experiment.model
     settings = given_settings | {"model": asdict(module.settings), "seed_everything": module.provenance.seed}
 
     is_main_rank = hardware.get_global_rank() == 0
@@ -72,7 +76,7 @@ def _train(
     stack.enter_context(lock_run_directory(directory))
     checkpointing = RunCheckpoint(directory, get_resume_settings(settings))
     graphs = [CudaGraphs()] if experiment.config.cuda_graphs else []
-    refit = [Refit(experiment.config.refit_from)] if experiment.config.refit_from else []
+    refit = [Refit(experiment.config.refit_from, is_continuation(settings))] if experiment.config.refit_from else []
     logger = TensorBoardLogger(directory, name="", version="", default_hp_metric=False)
     trainer = experiment.create_trainer(
         directory, [TensorBoardVisualizer(), *graphs, *refit, *callbacks, checkpointing], logger

@@ -10,7 +10,9 @@ from lightning.pytorch.callbacks import Timer
 from dci_lightning.callbacks.task import has_finished
 from dci_lightning.checkpoints.patients import read_patient_hashes, write_patient_hashes
 from dci_lightning.checkpoints.serialization import SELECTED_NAME, Checkpoint
+from dci_lightning.training.continuation import can_continue, get_continuation_settings, is_continuation
 from dci_lightning.training.experiment import DCICLI, create_experiment
+from dci_lightning.training.run_directory import read_config
 from dci_lightning.utils.files import write_atomically
 from dci_lightning.utils.lightning_internals import find_callbacks
 
@@ -33,6 +35,9 @@ def prepare_refit(experiment: DCICLI, settings: dict[str, Any], directory: Path)
     settings = settings | {"data": data, "refit": False, "refit_from": str(selected_path)}
     if trainer.max_epochs not in (None, -1):
         settings["trainer"] = settings["trainer"] | {"max_steps": -1}
+    # An unfinished refit keeps the method with which it started.
+    if is_continuation(read_config(resume_path.parent)) if resume_path else can_continue(experiment):
+        settings = get_continuation_settings(settings, selected_path)
     if (timers := find_callbacks(trainer, Timer)) and settings["trainer"]["max_time"]:
         seconds = trainer.strategy.broadcast(max(1, int(timers[0].time_remaining() or 0)))
         settings["trainer"] = settings["trainer"] | {"max_time": {"seconds": seconds}}

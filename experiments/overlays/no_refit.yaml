@@ -1,2 +1,2 @@
-# Skip the refit on training and validation data, which halves the time.
+# Skip the refit on training and validation data.
 refit: false

@@ -1,10 +1,12 @@
 import shutil
 from pathlib import Path
 
+import generated
 import pytest
 import torch
 from helpers import (
     SMALL,
+    TINY,
     assert_same_weights,
     get_only_run,
     load_weights,
@@ -19,7 +21,9 @@ from dci_lightning.callbacks import Refit, RunCheckpoint
 from dci_lightning.checkpoints.serialization import Checkpoint
 from dci_lightning.datamodules import Phantom
 from dci_lightning.models.fusion.model import DCI
+from dci_lightning.training import refit as refit_module
 from dci_lightning.training.experiment import DCICLI
+from dci_lightning.training.run_directory import read_config
 
 EARLY_STOPPING = "--trainer.callbacks=[{class_path: EarlyStopping, init_args: {monitor: val/overall, patience: 9}}]"
 CALIBRATION = {"model.temperature": 1.75, "model.network.intervention.strengths": [0.0, 3.0]}
@@ -103,6 +107,62 @@ def test_refit_runs_on_two_ranks(selected):
 
 
 REFIT = [*SMALL, "--refit=true", "--trainer.max_epochs=3", "--model.encoders.freeze_vision=true"]
+CONTINUATION = [*REFIT, "--model.encoders.freeze_text=true"]
+
+
+def interrupt_refit(monkeypatch, *args):
+    with monkeypatch.context() as patch:
+        patch.setattr(Refit, "on_train_batch_end", lambda _, trainer, *args: setattr(trainer, "should_stop", True))
+        run_cli("fit", *args)
+
+
+def test_continuation_starts_from_the_selected_weights_and_adds_the_validation_answers(tmp_path):
+    rows = generated.create_table_rows(tmp_path)
+    for row in rows:
+        row["split"] = {"p4": "val", "p5": "test"}.get(row["patient"], "train")
+        if row["split"] == "val":
+            row |= {"question": "Which novel finding is there?", "answer": "atelectasis"}
+    options = ["--data.table", generated.write_table(tmp_path, rows), "--model.network.intervention=true"]
+    # With this rate and momentum, training changes no weight. Every epoch ties, so the last is selected.
+    options += ["--model.optimizer.lr=1e-30", "--model.network.momentum=1", "--trainer.max_epochs=6"]
+    run_cli("fit", *TINY, *CONTINUATION[len(SMALL) :], *options)
+    run = get_only_run()
+    selected, refitted = (Checkpoint.open(run / name) for name in ("selected.ckpt", "best.ckpt"))
+    assert set(refitted.config["answers"]) - set(selected.config["answers"]) == {"atelectasis"}
+    assert refitted.contents["epoch"] + 1 == 2 and refitted.settings.optimizer.lr == 5e-31
+    assert [stage.is_refit for stage in refitted.load_provenance().stages] == [True]
+    parts = ("text.", "fusion.", "projection.", "visual_dictionary.", "intervention.", "temperature", "threshold")
+    for key in (key for key in selected.weights if any(part in key for part in parts) and ".answer." not in key):
+        torch.testing.assert_close(refitted.weights[key], selected.weights[key], msg=key)
+    run_cli("test", "--ckpt_path", run / "best.ckpt")
+    assert read_json(run / "metrics.json")["overlap"]["not_checked"] == []
+
+
+@pytest.mark.parametrize("is_continued", [True, False])
+def test_unfinished_refit_resumes_with_the_method_that_started_it(is_continued, monkeypatch):
+    with monkeypatch.context() as patch:
+        if not is_continued:
+            # As in formats 1 and 2, which had no continuation.
+            patch.setattr(refit_module, "can_continue", lambda _: False)
+        run_cli("fit", *CONTINUATION, "--trainer.default_root_dir=whole")
+        interrupt_refit(monkeypatch, *CONTINUATION)
+    run = get_only_run().rename("moved")
+    run_cli("fit", "--ckpt_path", run / "last.ckpt")
+    assert bool(read_config(run / "refit")["init_from"]) == is_continued
+    assert_same_weights(run / "best.ckpt", get_only_run("whole") / "best.ckpt")
+
+
+def test_run_with_confounders_is_repeated():
+    run_cli("fit", *CONTINUATION, "--trainer.max_epochs=1", "--data.confounder_columns=[question]")
+    assert read_config(get_only_run() / "refit")["init_from"] is None
+
+
+@pytest.mark.parametrize("options", [REFIT, CONTINUATION])
+def test_refit_of_a_fine_tuned_run_keeps_the_earlier_stage(options):
+    run_cli("fit", *options, "--refit=false", "--trainer.max_epochs=1", "--trainer.default_root_dir=earlier")
+    run_cli("fit", *options, "--trainer.max_epochs=1", "--init_from", get_only_run("earlier") / "best.ckpt")
+    stages = Checkpoint.open(get_only_run() / "best.ckpt").load_provenance().stages
+    assert [stage.is_refit for stage in stages] == [False, True]
 
 
 def test_refit_option_replaces_the_best_checkpoint_and_keeps_the_selected_one():
@@ -126,17 +186,16 @@ def test_a_run_resumes_in_either_stage_of_its_refit(monkeypatch):
     run_cli("fit", *REFIT, "--trainer.max_steps=4")
     run = get_only_run()
     assert not (run / "selected.ckpt").exists()
-    with monkeypatch.context() as patch:
-        patch.setattr(Refit, "on_train_batch_end", lambda _, trainer, *args: setattr(trainer, "should_stop", True))
-        run_cli("fit", "--ckpt_path", run / "last.ckpt", "--trainer.max_steps=-1")
+    interrupt_refit(monkeypatch, "--ckpt_path", run / "last.ckpt", "--trainer.max_steps=-1")
     assert_same_weights(run / "best.ckpt", run / "selected.ckpt")
     for _ in range(2):
         run_cli("fit", "--ckpt_path", run / "last.ckpt")
         assert_same_weights(run / "best.ckpt", get_only_run("whole") / "best.ckpt")
 
 
-def test_refit_option_runs_on_two_ranks():
-    wait_for_process(start_process("fit", *REFIT, "--trainer.devices=2"))
+@pytest.mark.parametrize("freeze_text", [False, True])
+def test_refit_option_runs_on_two_ranks(freeze_text):
+    wait_for_process(start_process("fit", *REFIT, f"--model.encoders.freeze_text={freeze_text}", "--trainer.devices=2"))
     assert Checkpoint.open(get_only_run() / "best.ckpt").load_provenance().stages[-1].is_refit
 
 
