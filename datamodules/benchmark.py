@@ -17,6 +17,9 @@ from dci_lightning.utils.errors import UserError, require
 class Benchmark(VQADataModule):
     """A public data set.
 
+    A download appears in the cache only once the known hashes match, every image decodes and the counts are the
+    published ones.
+
     Args:
         root: The data set's own directory. Without it, the data set is downloaded into the user's cache.
     """

@@ -20,6 +20,9 @@ SOURCE_COLUMN = "data"
 class Combined(VQADataModule):
     """The union of several data sets. Each keeps its own splits, and has its own results as the group `data/NAME`.
 
+    Questions are sampled uniformly, and the epoch is selected on all validation questions together. An image or patient
+    that one source evaluates on, and another trains or selects on, is an error unless `allow_overlap` is true.
+
     Args:
         sources: The data sets. Their settings for splits apply, and this one's for batches.
         root: The parent of the benchmarks' directories, for those that have no root of their own.

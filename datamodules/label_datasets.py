@@ -28,6 +28,12 @@ def _find_table(root: str | None, address: str, *names: str) -> str:
 class SiteDataset(Table):
     """A table of labels that records each image's site.
 
+    The group columns are `site` and any of the table's. A subsample has one yes/no label: malignant (`mel`, `bcc` or
+    `akiec`) for HAM10000, where yes is usually at `rosendahl` and no at `vidir_modern`; and any finding for
+    ChestX-ray14, where yes is usually `AP` and no `PA`. Lesions or patients are split first, and half of each split is
+    positive. The test split has equal numbers in the four site-and-label groups, and does not depend on
+    `site_agreement`, which the `unconfounded` overlay sets to 0.5.
+
     Args:
         root: The directory that holds the data set's table, with the images anywhere below it.
         label_columns: The labels to ask about. By default, the data set's main label.
@@ -148,7 +154,10 @@ class HAM10000(SiteDataset):
 
 
 class ChestXray14(SiteDataset):
-    """Chest X-rays with fourteen findings, split by patient. `view` and `site` are the view position, AP or PA."""
+    """Chest X-rays with fourteen findings, split by patient. `view` and `site` are the view position, AP or PA.
+
+    The test split is `test_list.txt`, if that file is present and there is no subsample.
+    """
 
     address = "https://nihcc.app.box.com/v/ChestXray-NIHCC"
     table_names = ("Data_Entry_2017.csv", "Data_Entry_2017_v2020.csv")
@@ -179,6 +188,8 @@ class ChestXray14(SiteDataset):
 
 class CheXpert(Table):
     """Chest X-rays with thirteen findings. `valid.csv` is the test split, and validation is held out by patient.
+
+    `view` is a group column.
 
     Args:
         root: The directory that holds train.csv, valid.csv and the directories train and valid.

@@ -15,7 +15,14 @@ QUESTION_WORDS = ("what", "where", "how", "why", "when", "whose", "who")
 
 
 class PathVQA(Benchmark):
-    """PathVQA."""
+    """PathVQA.
+
+    `root` holds `data/{train,validation,test}-*.parquet`. It may instead hold `{train,test}.jsonl`, with the fields
+    `img_id`, `question` and `answer`, and `images/{train,test}/<img_id>.jpg`. Identical JSONL rows count once, as in
+    the Parquet files. Without a validation file, that split is held out from training by image.
+
+    A closed question is one whose answer is yes or no. The group column is `question_type`.
+    """
 
     directory_name = "pathvqa"
     address = "https://huggingface.co/datasets/flaviagiammarino/path-vqa"

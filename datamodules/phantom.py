@@ -33,6 +33,12 @@ OPEN_QUESTIONS = {
 class Phantom(VQADataModule):
     """A generated data set that needs no download.
 
+    Each 64-pixel scan has one lesion, and questions on its shape, size and side. The confounder `site` correlates with
+    the shape, and shows as a corner marker and as "nodule" or "mass" in the question. The confounder `scanner`
+    correlates with the size, and shows only as faint stripes. Both are group columns, like `question_type`.
+
+    The `reversed_validation` overlay sets `validation` to reversed, which has images of its own.
+
     Args:
         images: Training images. Validation has a quarter as many, and test half.
         agreement: How often a confounder agrees with its finding in training. At test, 1 minus this.

@@ -1,4 +1,8 @@
-"""Divide the numeric group and confounder columns into ranges."""
+"""Divide the numeric group and confounder columns into ranges.
+
+A column with over 12 distinct numbers is divided at the quartiles of the training images. One that is named as a code,
+such as `site`, `hospital` or `scanner_id`, stays categorical.
+"""
 
 import re
 from bisect import bisect_right

@@ -23,6 +23,9 @@ def simulate_sites(splits: Splits, signature: Signature, agreement: float, seed:
     """Place each training and validation question at one site, and each test question at both.
 
     `no` is usually at site A and `yes` at B. The other answers alternate, by descending training frequency.
+
+    Site B's images have the signature. A test question's id gains `@A` or `@B`, and results gain the groups `site` and
+    `site_is_usual`.
     """
     counts = Counter(normalize_text(record.answer) for record in splits.get("train", []))
     ranked = sorted(counts.keys() - {"no", "yes"}, key=lambda answer: (-counts[answer], answer))

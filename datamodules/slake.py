@@ -25,6 +25,17 @@ METADATA_COLUMNS = ("modality", "organ", "question_type")
 class SLAKE(Benchmark):
     """SLAKE.
 
+    `root` holds `train.json`, `validate.json` or `validation.json`, `test.json` and `imgs/`. The boxes in each
+    `detection.json` are the regions of the visual dictionary, and supervise the heat maps. One training question has an
+    empty answer, and is omitted. The group columns are `modality`, `organ` (the files' `location`) and `question_type`.
+
+    Chinese needs a multilingual text encoder, such as `sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2`.
+
+    With `held_out_modality`, the test split is that modality's test and training questions, and its validation
+    questions are unused, as in [SURE-VQA](https://github.com/IML-DKFZ/sure-vqa). For X-Ray that is 361 + 1,423
+    questions on 152 images, and 25% of their answers are absent from training. Unlike in SURE-VQA, there is no
+    in-distribution test split, and answers are scored by exact match, not by a language model.
+
     Args:
         language: The language of the questions.
         held_out_modality: CT, MRI or X-Ray. Trains and validates on the other two, and tests on this one.
@@ -88,6 +99,10 @@ class SLAKE(Benchmark):
 
 class SLAKECP(Benchmark):
     """SLAKE-CP. Its images are in a `slake` directory beside its own.
+
+    `root` holds `train.json`, `validate.json` and `test.json`. The test split pairs questions with new answers. One
+    test question has an empty answer, and counts as wrong. A few frequent pairs dominate the `new_pairings` validation
+    split, so its accuracy is noisy.
 
     Args:
         validation: The published validation split does not shift as the test split does. new_pairings

@@ -70,6 +70,8 @@ def reverse_priors(splits: Splits, seed: int, reverse_validation: bool = True) -
     A question's training answers, by descending frequency, are alternately favored and disfavored. Validation
     and test keep only the questions with two or more training answers: the others have no prior to reverse.
     Without `reverse_validation`, validation is subsampled as training is.
+
+    Training keeps every favored row and a fifth of the others. Validation and test keep the opposite.
     """
     answer_counts: dict[str, Counter[str]] = defaultdict(Counter)
     for record in splits["train"]:

@@ -24,6 +24,22 @@ IMAGE_DISJOINT_TEST_SHARE = 0.2
 class VQARAD(Benchmark):
     """VQA-RAD.
 
+    `root` holds the release, `VQA_RAD Dataset Public.json` and `VQA_RAD Image Folder/`. It may instead hold
+    `trainset.json` and `testset.json`, with `images/` or a `vqa-rad` directory beside it. Those files do not link the
+    paraphrases, so the links are inferred from the row order, and the subset `no_rewording` has 157 questions in place
+    of 152. Use the release for figures that you report.
+
+    The published training set is the release's 1,797 non-test rows, and every row's frame: a templated paraphrase. 284
+    frames paraphrase a test question, with its image and its answer. The values of `split` are:
+
+    - `clean` omits those 284, and validates on whole groups of paraphrases.
+    - `published` validates on questions whose frames stay in training, as the test questions' do. Results also have
+        `no_rewording`: the test questions with no paraphrase in training.
+    - `image_disjoint` pools all 2,248 questions. With `split_seed` 0, its experiment has 189 training, 60 validation
+        and 65 test images. The frames of held-out images are omitted, because each would score a question twice.
+
+    The group columns are `organ` and `question_type`.
+
     Args:
         split: The published split trains on paraphrases of test questions, and the clean one omits them. In both,
             every test image has training questions. In image_disjoint, no image is in two splits.

@@ -1,4 +1,13 @@
-"""Read a row's accepted answers and choices."""
+"""Read a row's accepted answers and choices.
+
+- A cell is kept as typed, so `None`, `NA` and `03` are text.
+- `Y`, `N`, `TRUE` and `FALSE` mean yes or no, if the table also has yes or no answers.
+- `lung#heart` accepts either answer with `answer_separator` hash, and is one text with none.
+- `["lung", "heart"]` accepts either answer with `answer_lists` alternatives. With set it is the one answer `heart,
+    lung`, and `[]` is `none`. A list of one item is that item.
+- Of several accepted answers, the first is the training target.
+- Choices are a list of texts or of `{letter, content}` objects. The answer must be the letter or the text of one.
+"""
 
 import re
 from collections import defaultdict

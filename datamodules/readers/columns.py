@@ -1,4 +1,16 @@
-"""Map a table's own column names to the fields of a record."""
+"""Map a table's own column names to the fields of a record.
+
+Without a mapping, a field is read from the column of its own name, or else from these:
+
+- `image`: `image_path`, `figure_path`, `image_name`, `img_name`, `image_file`, `image_url`, `images`, `image_id`,
+    `img_id`, `imageid`, `image_index`, `isic_id`, `dicom_id` or `path`.
+- `question`: LLaVA's `conversations`. Each question is a record, without the `<image>` tag or the earlier turns.
+- `answer`: `gt_answer` or `answers`.
+- `choices`: `options`, or one column for each, such as `choice_a`, `option_a`, `choice_1` or `a`.
+- `split`: any column of `train`, `val` and `test`, also spelled `training`, `valid`, `validation`, `dev` and `testing`.
+- `patient`: `patient_id`, `patient_no`, `subject_id`, `mrn` and similar names, the image's path, or `lesion_id`.
+- `id`: `question_id` or `qid`. The default is the row's position.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 

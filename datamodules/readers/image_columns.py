@@ -1,4 +1,8 @@
-"""Find a column of images that the table's settings leave unused, such as a prior study or a second view."""
+"""Find a column of images that the table's settings leave unused, such as a prior study or a second view.
+
+Such a column is an error until `columns` lists the images: `{image: [image, prior_image]}` uses it, and `{image:
+[image]}` does not. Its first 50 non-empty cells are checked.
+"""
 
 import filecmp
 import re

@@ -1,4 +1,13 @@
-"""Resolve an image cell, which holds a path, an identifier, a URL or the image itself, to a file."""
+"""Resolve an image cell, which holds a path, an identifier, a URL or the image itself, to a file.
+
+- A path, or an object with `path` or `image_path`, is relative to the table's directory, or to `root`.
+- If no row's file is there, a path means the one image file with its name below that directory, with any extension, or
+    else the path without its first directory.
+- A name without an extension means the one image file with that name, in that directory or else below it.
+- A URL means the file with its name below that directory. It is never fetched.
+- Base64 text, or bytes in Parquet, is the image itself. In a VLMEvalKit table, a cell may be another row's `index`.
+- A list of any of these gives several images.
+"""
 
 import base64
 import filecmp

@@ -1,4 +1,13 @@
-"""Convert a table's label columns to questions and answers."""
+"""Convert a table's label columns to questions and answers.
+
+- A binary column holds `1` and `0`, `yes` and `no`, or `true` and `false`. A list column holds JSON lists, or findings
+    that `label_separator` divides, with at most 500 distinct ones. Any other column holds categories.
+- An empty or `NA` cell is not asked about. `-1` is an error unless `uncertain_labels` is set.
+- The label `No Finding` or `normal` becomes "Is there any finding?", with the opposite answer.
+- With `vary_wording`, a quarter of the training questions are paraphrased, and a quarter of the yes/no ones are negated
+    ("Is edema absent?"). `question_templates` replaces all of a label's wordings.
+- A question's id is its row's id and its label, as in `17/Edema`.
+"""
 
 import re
 from collections import Counter

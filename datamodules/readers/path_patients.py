@@ -1,4 +1,8 @@
-"""Find the patient in an image's path, for a table that has no patient column."""
+"""Find the patient in an image's path, for a table that has no patient column.
+
+`patient00001/`, `sub-01_T1w.png` and MIMIC-CXR's `p10000032/` are recognized. Any other directory or prefix that may be
+the patient is an error until `patient_pattern` is set, or `columns` maps `patient` to null.
+"""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""Find a table's patient column, and canonicalize its identifiers."""
+"""Find a table's patient column, and canonicalize its identifiers.
+
+`007`, `7` and `7.0` are one patient, and so are `P-07` and `p7`. An empty cell, or a placeholder such as `N/A`, is an
+error in rows that are split by patient. A column that may be the patient, such as `case_id`, is an error until
+`columns` maps `patient` to a column or to null.
+"""
 
 import re
 import unicodedata

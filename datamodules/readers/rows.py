@@ -1,4 +1,12 @@
-"""Read a table file of any supported format into rows."""
+"""Read a table file of any supported format into rows.
+
+- The formats are CSV, TSV, JSON (a list of objects), JSONL, Parquet and xlsx. A text format may be compressed as `.gz`,
+    `.bz2`, `.xz` or `.zip`. A table other than Parquet is limited to 500 MB, uncompressed.
+- The encodings are UTF-8, UTF-16 with a byte order mark, and Windows-1252. Another Latin code page cannot be told from
+    Windows-1252, so save it as UTF-8.
+- A header may be in any letter case and below title lines. The delimiter is a comma, a semicolon, `|` or a tab. Empty
+    rows and repeated headers are skipped.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path

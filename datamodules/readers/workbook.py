@@ -1,4 +1,9 @@
-"""An xlsx workbook's cells, as Excel displays them."""
+"""An xlsx workbook's cells, as Excel displays them.
+
+A number keeps all its digits in the General format, and is rounded as displayed in formats such as `0.00` and `0%`. In
+a column that is used, any other format is an error. So is a date, since Excel converts `1/2` to one. A merged cell
+applies to each of its rows.
+"""
 
 import datetime
 import re

@@ -1,4 +1,12 @@
-"""Images given as NumPy arrays or torch tensors."""
+"""Images given as NumPy arrays or torch tensors.
+
+The shape is (H, W), (H, W, C) or (C, H, W), where C is 1 (gray), 3 (RGB) or 4 (RGBA). A batch, or an ambiguous shape
+such as (3, 64, 3), is an error.
+
+- `uint8`, and floats that are whole numbers from 0 to 255, are unchanged.
+- `bool`, and floats from 0 to 1, are multiplied by 255. An overshoot of up to 0.1 is clipped.
+- Other floats and integers get intensity scaling.
+"""
 
 from __future__ import annotations
 

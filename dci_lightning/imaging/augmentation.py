@@ -1,4 +1,12 @@
-"""Training augmentation that leaves answers true: no mirroring, no cropping and no change of hue."""
+"""Training augmentation that leaves answers true: no mirroring, no cropping and no change of hue.
+
+Three views of four are rotated by up to 5°, scaled to between 85% and 100%, and translated within the frame. Boxes are
+transformed with the image. Each pixel's HSV value gets a gamma of 0.8 to 1.25 and a gain of 0.9 to 1.
+
+View 0 is the original. The others depend only on the image's bytes and the view's index, so all runs share their cache
+entries. A batch's views are derived from the seed, the epoch and the batch's index, so a resumed run gets the same ones
+with any number of devices or loader workers.
+"""
 
 import math
 import random

@@ -1,4 +1,17 @@
-"""The DICOM display pipeline: modality LUT, VOI LUT and presentation LUT. Only pixels leave this module."""
+"""The DICOM display pipeline: modality LUT, VOI LUT and presentation LUT. Only pixels leave this module.
+
+- Samples have Bits Stored bits, which end at High Bit unless the data shows that they are the low bits. One-bit, RGB,
+    YBR and palette data are read, as are files without a preamble or meta information.
+- The modality stage applies the Modality LUT Sequence, or Rescale Slope and Intercept.
+- The VOI stage applies the first window (`LINEAR`, `LINEAR_EXACT` or `SIGMOID`), else the first VOI LUT, else intensity
+    scaling. Both stages read the per-frame functional groups, else the shared ones, else the top level.
+- The presentation stage applies the Presentation LUT Sequence. Without one, `MONOCHROME1` or the shape `INVERSE`
+    inverts once.
+- Pixel Padding Value and Range Limit are displayed as black.
+
+The transfer syntaxes are uncompressed, Deflate, RLE, JPEG (baseline, 12-bit and lossless), JPEG-LS, JPEG 2000 and
+HTJ2K.
+"""
 
 import io
 import logging

@@ -1,4 +1,10 @@
-"""Intensity scaling: map samples of any bit depth to uint8."""
+"""Intensity scaling: map samples of any bit depth to uint8.
+
+The 0.5th percentile becomes black and the 99.5th white, so hot pixels and small burned-in markers saturate without
+darkening the rest. Each percentile ignores the samples at the opposite end of the range, so a small lesion on a uniform
+background keeps its contrast. In a region too small for 0.5% to cover them, up to 5 pixels saturate at each end. Color
+channels share one range. Padding, fully transparent pixels and non-finite values do not count.
+"""
 
 import numpy as np
 

@@ -1,4 +1,12 @@
-"""Convert an image file, PIL image, array or tensor to 8-bit RGB, for training and inference alike."""
+"""Convert an image file, PIL image, array or tensor to 8-bit RGB, for training and inference alike.
+
+- Samples of up to 8 bits keep their intensities. Deeper or signed ones get intensity scaling.
+- Grayscale, palette and CMYK images are converted to RGB, and transparency is composited over black.
+- EXIF and TIFF orientations are applied, and a min-is-white TIFF is inverted.
+- Of a pyramidal TIFF, the largest level within the pixel limit is read. Its levels must be tiled, SubIFDs or marked as
+    reduced.
+- Multi-page TIFF, animated PNG or WebP, and 12-bit JPEG outside DICOM are errors.
+"""
 
 import hashlib
 import os
@@ -43,7 +51,7 @@ def create_decoding_pool() -> ThreadPoolExecutor:
 
 
 def read_image(source: ImageSource) -> Image.Image:
-    """Return `source` as an 8-bit RGB image. docs/images.md specifies the conversion.
+    """Return `source` as an 8-bit RGB image.
 
     Args:
         source: A file path, a PIL image, or an array or tensor of shape (H, W), (H, W, C) or (C, H, W).

@@ -1,4 +1,8 @@
-"""Changes of appearance that imitate another site's scanner, and leave every answer true."""
+"""Changes of appearance that imitate another site's scanner, and leave every answer true.
+
+For an image of 224 pixels, `intensity` is a gamma of 0.6, `noise` is Gaussian noise of 12 gray levels, `blur` is a
+Gaussian blur of 1.5 pixels, and `marker` is a white square of 20 pixels in a corner.
+"""
 
 from typing import Literal
 

@@ -1,4 +1,20 @@
-"""Read a question's images, of which a volume (a DICOM series, multi-frame DICOM or NIfTI file) gives several."""
+"""Read a question's images, of which a volume (a DICOM series, multi-frame DICOM or NIfTI file) gives several.
+
+- The plane of DICOM is as acquired. NIfTI is sliced across the axis whose spacing is over 1.2 times the others', or
+    else axially.
+- Slices are ordered by position: feet to head, front to back, or right to left. File names and instance numbers are
+    ignored. A file whose frames have no positions, or all the same one, keeps its order.
+- The slice nearest the center of each of `slice_count` equal parts is selected. A short volume repeats slices, so that
+    an index always means the same depth.
+- The orientation is radiological: the patient's left is on the right, the front or the head is at the top, and a
+    sagittal slice faces left. Oblique slices are flipped and transposed, never resampled.
+- Each DICOM slice has its own rescale, and all have the window of the middle selected one. Without a window, and for
+    NIfTI, the selected slices share one intensity scaling.
+
+In a directory, subdirectories, hidden files and files that are not images are skipped. A volume must be one series at
+one time point, with slices of one size and plane at distinct positions. NIfTI needs an sform or a qform, and the two
+must not mirror each other. Multi-frame DICOM cannot be embedded in a table.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
