@@ -22,7 +22,7 @@ from dci_lightning.utils.plugins import import_classes
 from dci_lightning.utils.signatures import get_constructor_parameters
 
 # Increment it when the same settings, data and seed train to other weights or give other predictions.
-TRAINING_VERSION = 1
+TRAINING_VERSION = 2
 
 # These affect where a run executes or what it logs, or a worker overrides them.
 IGNORED_TRAINER_SETTINGS = (
@@ -62,7 +62,9 @@ def compute_inputs(settings: dict[str, Any], splits_hash: str) -> RunInputs:
     class_names = Settings.from_dict(settings["model"]).class_names
     files |= {name: _find_source_files(cls) for name, cls in zip(class_names, import_classes(class_names), strict=True)}
     hashes = {name: compute_hash([_hash_file(path) for path in paths]) for name, paths in files.items()}
-    return RunInputs(splits_hash, hashes, TRAINING_VERSION)
+    # Version 2 changed the selection and the refit only for runs without confounders.
+    is_unchanged = TRAINING_VERSION == 2 and settings["data"].get("init_args", {}).get("confounder_columns")
+    return RunInputs(splits_hash, hashes, 1 if is_unchanged else TRAINING_VERSION)
 
 
 def hash_splits(splits: Splits) -> str:

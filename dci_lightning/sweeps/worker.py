@@ -62,7 +62,7 @@ def execute_run(run: Run, slot: int, thread_count: int) -> None:
             experiment = create_experiment("fit", settings, last if last.exists() else None)
             _require_planned_inputs(run, experiment)
             fit(experiment, run.directory)
-            if has_length_limit(settings["trainer"]) and _is_interrupted(experiment.trainer):
+            if last.exists() and has_length_limit(settings["trainer"]) and _is_interrupted(experiment.trainer):
                 sys.exit(ExitCode.STOPPED)
             marker.touch()
         experiment = create_experiment("test", {"data": run.settings["data"], "trainer": machine}, best)

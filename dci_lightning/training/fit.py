@@ -23,6 +23,7 @@ from dci_lightning.training.experiment import DCICLI
 from dci_lightning.training.refit import complete_refit, prepare_refit
 from dci_lightning.training.resume import get_resume_settings, load_resumed_module
 from dci_lightning.training.run_directory import CONFIG_NAME, lock_run_directory, write_config
+from dci_lightning.training.zero_shot import write_zero_shot_run
 from dci_lightning.utils.files import create_numbered_directory
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 @convert_determinism_errors()
 def fit(experiment: DCICLI, directory: Path | None = None, callbacks: Sequence[Callback] = ()) -> Path:
     """Train, and return the run directory. A run that fails before its first step leaves none."""
+    if experiment.model.settings.generative.zero_shot:
+        return write_zero_shot_run(experiment, directory)
     with ExitStack() as stack:
         directory, settings = _train(experiment, directory, callbacks, stack)
         if refit := prepare_refit(experiment, settings, directory):

@@ -1,5 +1,6 @@
 """A run directory for a generative model that is used with no training."""
 
+import logging
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from dci_lightning.training.experiment import DCICLI
 from dci_lightning.training.run_directory import write_config
 from dci_lightning.utils.files import create_numbered_directory
 
+log = logging.getLogger(__name__)
+
 
 def write_zero_shot_run(experiment: DCICLI, directory: Path | None = None) -> Path:
     """Return the run directory. Its best.ckpt names the base model, and works with every command."""
@@ -23,4 +26,5 @@ def write_zero_shot_run(experiment: DCICLI, directory: Path | None = None) -> Pa
     add_metadata(contents, module.model, module.provenance)
     write_config(directory, experiment.settings)
     AtomicCheckpointIO().save_checkpoint(contents, directory / "best.ckpt")
+    log.info(f"Run directory: {directory}")
     return directory
