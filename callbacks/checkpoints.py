@@ -72,10 +72,11 @@ class RunCheckpoint(Checkpoint):
     Args:
         directory: The run directory. Only rank 0 writes to it.
         settings: JSON values to store in last.ckpt, against which a resumed run's are compared.
+        tolerance: The number of standard errors by which best.ckpt may be below the peak accuracy.
     """
 
-    def __init__(self, directory: Path, settings: dict[str, Any] | None = None) -> None:
-        self.directory, self.settings = Path(directory), settings
+    def __init__(self, directory: Path, settings: dict[str, Any] | None = None, tolerance: float = 0.0) -> None:
+        self.directory, self.settings, self.tolerance = Path(directory), settings, tolerance
         # The peak score, which can be above that of best.ckpt.
         self.best_accuracy: float | None = None
         self.selects_by_auroc = False
@@ -136,7 +137,7 @@ class RunCheckpoint(Checkpoint):
             self.best_accuracy = accuracy
         # Every rank has all the answers.
         question_count = len(find_callbacks(trainer, Evaluator)[0].answers)
-        if accuracy >= compute_selection_threshold(metric, self.best_accuracy, question_count):
+        if accuracy >= compute_selection_threshold(metric, self.best_accuracy, question_count, self.tolerance):
             self._save(trainer, "best.ckpt")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

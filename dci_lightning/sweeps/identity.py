@@ -22,7 +22,7 @@ from dci_lightning.utils.plugins import import_classes
 from dci_lightning.utils.signatures import get_constructor_parameters
 
 # Increment it when the same settings, data and seed train to other weights or give other predictions.
-TRAINING_VERSION = 2
+TRAINING_VERSION = 1
 
 # These affect where a run executes or what it logs, or a worker overrides them.
 IGNORED_TRAINER_SETTINGS = (
@@ -62,9 +62,7 @@ def compute_inputs(settings: dict[str, Any], splits_hash: str) -> RunInputs:
     class_names = Settings.from_dict(settings["model"]).class_names
     files |= {name: _find_source_files(cls) for name, cls in zip(class_names, import_classes(class_names), strict=True)}
     hashes = {name: compute_hash([_hash_file(path) for path in paths]) for name, paths in files.items()}
-    # Version 2 changed the selection and the refit only for runs without confounders.
-    is_unchanged = TRAINING_VERSION == 2 and settings["data"].get("init_args", {}).get("confounder_columns")
-    return RunInputs(splits_hash, hashes, 1 if is_unchanged else TRAINING_VERSION)
+    return RunInputs(splits_hash, hashes, TRAINING_VERSION)
 
 
 def hash_splits(splits: Splits) -> str:
@@ -97,6 +95,9 @@ def select_training_settings(
         model.pop("encoders.pretrained", None)
     selected = {"model": model, "data": [settings["data"]["class_path"], data], "trainer": trainer}
     selected["refit"] = settings.get("refit", False)
+    # Their defaults are omitted, as in the identities of the runs that predate them.
+    names = ("selection_tolerance", "continue_refit") if selected["refit"] else ("selection_tolerance",)
+    selected |= {name: settings[name] for name in names if settings.get(name)}
     # A tuple default must equal the list that YAML stores for it.
     return json.loads(json.dumps(selected | {"seed": settings["seed_everything"]}, default=str))
 

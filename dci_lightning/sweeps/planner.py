@@ -92,7 +92,8 @@ def locate_configs(names: str, packaged_directory: Path) -> list[Path]:
         raise UserError(f"{names!r} is not a list of names: {error}.") from None
     files = []
     for name in split_names:
-        found = [path for path in (packaged_directory / f"{name}.yaml", Path(name).expanduser()) if path.is_file()]
+        paths = (packaged_directory / f"{name}.yaml", Path(name).expanduser(), EXPERIMENTS_DIRECTORY.parent / name)
+        found = [path for path in paths if path.is_file()]
         if not found:
             known = ", ".join(sorted(path.stem for path in packaged_directory.glob("*.yaml")))
             raise UserError(f"{name!r} is neither a file nor one of: {known}.")

@@ -28,8 +28,9 @@ def can_continue(experiment: DCICLI) -> bool:
     """Whether the refit of `experiment`'s finished run can start from its selected weights."""
     module, training = experiment.model, experiment.datamodule.get_records("train")
     return (
+        experiment.config.continue_refit
         # Another model may not accept the validation split's new answers.
-        not (module.settings.class_path or module.settings.generative.model)
+        and not (module.settings.class_path or module.settings.generative.model)
         and module.model.encoder_states == {"vision": "frozen", "text": "frozen"}
         # Erasure and the probe are fitted again on all the data, and findings' operating points are copied. Neither
         # has been validated with the selected weights.

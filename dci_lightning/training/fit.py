@@ -77,7 +77,7 @@ def _train(
         stack.callback(_remove_if_untrained, directory, experiment)
         slurm.mark_run_directory(directory, given_settings)
     stack.enter_context(lock_run_directory(directory))
-    checkpointing = RunCheckpoint(directory, get_resume_settings(settings))
+    checkpointing = RunCheckpoint(directory, get_resume_settings(settings), experiment.config.selection_tolerance)
     graphs = [CudaGraphs()] if experiment.config.cuda_graphs else []
     refit = [Refit(experiment.config.refit_from, is_continuation(settings))] if experiment.config.refit_from else []
     logger = TensorBoardLogger(directory, name="", version="", default_hp_metric=False)

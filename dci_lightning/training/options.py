@@ -4,6 +4,8 @@ import re
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+from jsonargparse.typing import NonNegativeFloat
+
 from dci_lightning.settings import Settings
 from dci_lightning.utils.errors import UserError
 
@@ -17,7 +19,7 @@ LIGHTNING_OPTIONS = ("help", "config", "print_config", "print_shtab", "seed_ever
 class Option(NamedTuple):
     type: Any
     help: str
-    default: bool | None = None
+    default: bool | float | None = None
 
 
 RUN_SETTINGS = {
@@ -25,7 +27,11 @@ RUN_SETTINGS = {
     "training_steps": Option(
         int | None, f"If trainer.max_epochs is null: about this many steps, in {MIN_EPOCHS} to {MAX_EPOCHS} epochs."
     ),
+    "selection_tolerance": Option(
+        NonNegativeFloat, "best.ckpt is the last epoch within this many standard errors of the peak accuracy.", 0.0
+    ),
     "refit": Option(bool, "For fit: then repeat the run with its validation data added.", False),
+    "continue_refit": Option(bool, "Where possible, the refit continues from the selected weights.", False),
     "init_from": Option(str | None, "For fit: a checkpoint to fine-tune on this data."),
     "refit_from": Option(str | None, "For fit: a run's best.ckpt, to repeat with its validation data added."),
 }

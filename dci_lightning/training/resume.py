@@ -36,7 +36,8 @@ def get_resume_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         "fixed": {f"trainer.{name}": trainer[name] for name in FIXED_TRAINER_SETTINGS}
         | {f"data.{name}": data.get(name) for name in FIXED_DATA_SETTINGS}
-        | {"refit_from": "set" if settings.get("refit_from") else "unset"},
+        | {"refit_from": "set" if settings.get("refit_from") else "unset"}
+        | {"selection_tolerance": settings.get("selection_tolerance", 0.0)},
         "limits": list(get_schedule_limits(trainer["max_epochs"], trainer["max_steps"])),
         "previous_schedules": settings["model"]["optimizer"].get("previous_schedules"),
     }

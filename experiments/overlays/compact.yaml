@@ -31,4 +31,6 @@ data:
 trainer:
   max_epochs: null
 training_steps: 1500
+selection_tolerance: 1.0
 refit: true
+continue_refit: true

@@ -32,4 +32,6 @@ data:
 trainer:
   max_epochs: null
 training_steps: 700
+selection_tolerance: 1.0
 refit: true
+continue_refit: true

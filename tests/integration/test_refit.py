@@ -107,7 +107,7 @@ def test_refit_runs_on_two_ranks(selected):
 
 
 REFIT = [*SMALL, "--refit=true", "--trainer.max_epochs=3", "--model.encoders.freeze_vision=true"]
-CONTINUATION = [*REFIT, "--model.encoders.freeze_text=true"]
+CONTINUATION = [*REFIT, "--model.encoders.freeze_text=true", "--continue_refit=true"]
 
 
 def interrupt_refit(monkeypatch, *args):
@@ -195,7 +195,9 @@ def test_a_run_resumes_in_either_stage_of_its_refit(monkeypatch):
 
 @pytest.mark.parametrize("freeze_text", [False, True])
 def test_refit_option_runs_on_two_ranks(freeze_text):
-    wait_for_process(start_process("fit", *REFIT, f"--model.encoders.freeze_text={freeze_text}", "--trainer.devices=2"))
+    wait_for_process(
+        start_process("fit", *CONTINUATION, f"--model.encoders.freeze_text={freeze_text}", "--trainer.devices=2")
+    )
     assert Checkpoint.open(get_only_run() / "best.ckpt").load_provenance().stages[-1].is_refit
 
 

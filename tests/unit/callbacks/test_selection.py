@@ -13,14 +13,14 @@ class RecordingCheckpoint(RunCheckpoint):
         (self.directory / name).write_text(str(trainer.current_epoch))
 
 
-def select_epoch(directory, scores, metric="val/overall", question_count=100):
+def select_epoch(directory, scores, metric="val/overall", question_count=100, tolerance=1.0):
     """Return the index of the selected epoch. The callback is restored from its state before each one."""
     evaluator, state = Evaluator(), RecordingCheckpoint(directory).state_dict()
     evaluator.answers = dict.fromkeys(range(question_count))
     trainer = SimpleNamespace(sanity_checking=False, progress_bar_callback=None, callbacks=[evaluator])
     for epoch, score in enumerate(scores):
         trainer.current_epoch, trainer.callback_metrics = epoch, {metric: torch.tensor(score)}
-        (callback := RecordingCheckpoint(directory)).load_state_dict(state)
+        (callback := RecordingCheckpoint(directory, tolerance=tolerance)).load_state_dict(state)
         callback.on_validation_end(trainer, None)
         state = callback.state_dict()
     return int((directory / "best.ckpt").read_text())
@@ -40,6 +40,10 @@ def select_epoch(directory, scores, metric="val/overall", question_count=100):
 )
 def test_last_epoch_within_one_standard_error_of_the_peak_is_selected(tmp_path, scores, expected):
     assert select_epoch(tmp_path, scores) == expected
+
+
+def test_without_a_tolerance_the_last_peak_is_selected(tmp_path):
+    assert select_epoch(tmp_path, [80.1, 70.0, 80.1, 80.0], tolerance=0.0) == 2
 
 
 def test_tolerance_shrinks_with_the_question_count(tmp_path):
