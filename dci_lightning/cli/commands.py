@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jsonargparse import ArgumentParser
 
-from dci_lightning.cli.scoring_options import add_scoring_options
+from dci_lightning.cli.scoring_options import add_ablate_prediction_options, add_scoring_options
 
 
 class Command(NamedTuple):
@@ -86,6 +86,7 @@ def _add_study_options(ablate: ArgumentParser, cv: ArgumentParser, bench: Argume
     ablate.add_argument("--search", help="names from experiments/search, or files, to select from on validation data")
     ablate.add_argument("--seeds", type=int, default=3, help="the number of seeds")
     ablate.add_argument("--out", default="runs/ablation", help="the sweep's directory")
+    add_ablate_prediction_options(ablate)
     # `fit` takes --seed for --seed_everything, so it must not mean --seeds here.
     cv.allow_abbrev = False
     cv.epilog = "It also takes the options of `lightning fit`: --config, --data.*, --model.* and --trainer.*."
@@ -100,5 +101,5 @@ def _add_study_options(ablate: ArgumentParser, cv: ArgumentParser, bench: Argume
     for parser in (ablate, bench):
         parser.add_argument("--data", help="a directory that holds vqa-rad, slake, slake-cp and pathvqa")
     bench.add_argument("--out", default="runs/bench.json")
-    bench.add_argument("--only", choices=["training", "scoring"], help="run one part alone")
+    bench.add_argument("--only", choices=["training", "generative", "scoring"], help="run one part alone")
     demo.add_argument("--out", default="runs", help="the parent of the run directories")
