@@ -13,8 +13,9 @@ from typing import NamedTuple
 from dci_lightning.data.choices import resolve_choice
 from dci_lightning.data.records import Record
 from dci_lightning.data.wording import CONJUNCTIONS, QUESTION_WORDS
+from dci_lightning.evaluation.answer_kinds import Kind, get_accepted_kinds, get_answer_kind
 from dci_lightning.evaluation.final_answers import list_final_texts
-from dci_lightning.evaluation.mentions import KnownAnswers, Mention, Tokens, get_answer_key, tokenize_text
+from dci_lightning.evaluation.mentions import KnownAnswers, Mention, Tokens, tokenize_text
 
 # The spellings of each polarity. The first is the default.
 POLARITIES = (("yes", "true", "y"), ("no", "false", "n"))
@@ -24,14 +25,18 @@ _NEGATIONS_BEFORE = frozenset(
     ("no", "not", "never", "without", "neither", "nor", "absence", "unlike", "unlikely", *"不没无未非")
 )
 _NEGATIONS_AFTER = frozenset(("not", "absent", "unlikely", "excluded", "ruled", "incorrect", "wrong"))
-_MODALITIES = frozenset(("ct", "mri", "xray", "ultrasound", "pet"))
-_MODALITY_QUESTION = re.compile(r"modalit|techni|\b(?:type|kind) of (?:\w+ )?(?:imag|scan|study)|\btaken\b|\bacquired")
 _IMAGE_REFERENCE = re.compile(r"\b(?:the|this) (?:\w+ )?(?:x-ray|radiograph|ct|mri)\b")
-# Clauses that explain an answer, unless they offer an alternative, and comparisons that name the rejected option.
+# Clauses that explain an answer, unless they offer an alternative.
 _EXPLANATION = re.compile(
     r"(?:, (?:which|where|as|indicating|meaning|causing)|\b(?:specifically|such as|including|because|among))\b"
-    r"(?! (?:could|may|might|well)\b)[^.;\n]*|\b(?:rather than|instead of)\b[^.,;\n]*"
+    r"(?! (?:could|may|might|well)\b)[^.;\n]*"
 )
+_REJECTED_OPTION = re.compile(r"(?:rather than|instead of)\b[^.,;\n]*")
+_SPECIFICATION = re.compile(r", specifically( [^.;\n]*)")
+_DEFINITION = re.compile(r"\. (?:the|an?) (\w+)[^.\n]*")
+_QUALIFIER = re.compile(r"\b(?:or|not|no|could|may|might|unlikely|absent|but|however)\b|n['’]t\b")
+_GENERIC_SUBJECTS = frozenset(tokenize_text("image picture scan patient answer").stems)
+_SIDE_QUESTION = re.compile(r"\b(?:which|what) side\b", re.IGNORECASE)
 _COMPARISON = re.compile(r"\b(\w+) (?:in size )?(?:than|(?:when )?compared (?:to|with))\b[^.,;\n]*")
 _NEW_CLAUSE = re.compile(r"\band (?=(?:it|this|there|they|is|are|has|shows|appears)\b)")
 _OPTION_LETTER = re.compile(r"^\(?([a-z])(?:[).:,]|$| (?:or|and|is)\b)|\b(?:option|choice) \(?([a-z])\b|\(([a-z])\)")
@@ -51,13 +56,16 @@ _REJECTED = Extraction("", False)
 
 
 class _Question(NamedTuple):
-    """`options` are the keys of the known answers that it offers, and `is_polar` means that it expects yes or no."""
+    """`options` are the known answers that it offers, by their stems. `is_polar` means that it expects yes or no."""
 
     stems: frozenset[str]
-    options: frozenset[tuple[str, ...]]
+    options: dict[frozenset[str], str]
     is_polar: bool
-    asks_modality: bool
-    asks_count: bool
+    kinds: tuple[Kind, ...] | None
+
+    @property
+    def asks_explanation(self) -> bool:
+        return self.kinds == ()
 
 
 def extract_answers(records: Sequence[Record], predictions: Sequence[str]) -> list[Extraction]:
@@ -102,15 +110,15 @@ def _parse_question(question: str, known_answers: KnownAnswers) -> _Question:
         *listed, before, after = map(tokenize_text, parts if len(parts) > 1 else ["", question])
         options = known_answers.find_mentions(before)[-1:] + known_answers.find_mentions(after)[:1]
         options += [m for part in listed for m in known_answers.find_mentions(part) if m.end == len(part.words)]
+    elif _SIDE_QUESTION.search(question):
+        options = known_answers.find_mentions(tokenize_text("left. right"))
     # In "Is there an organ which…", the auxiliary comes first.
     first_word = next((word for word in tokens.words if word in QUESTION_WORDS or word in _AUXILIARIES), None)
     return _Question(
         frozenset(tokens.stems),
-        frozenset(get_answer_key(mention.answer) for mention in options),
+        {frozenset(tokenize_text(mention.answer).stems): mention.answer for mention in options},
         first_word in _AUXILIARIES and not has_options,
-        bool(_MODALITY_QUESTION.search(question.casefold()))
-        or sum(_is_modality(mention.answer) for mention in options) > 1,
-        "how many" in question.casefold(),
+        ("modality",) if sum(_is_modality(m.answer) for m in options) > 1 else get_accepted_kinds(question),
     )
 
 
@@ -169,39 +177,89 @@ def _find_lettered_choices(text: str, choices: tuple[str, ...]) -> set[str]:
 
 def _find_named_answers(text: str, question: _Question, candidates: KnownAnswers, has_choices: bool) -> set[str] | None:
     """Return the answers that `text` affirms, or None if it lists alternatives or only negates."""
-    tokens = tokenize_text(text)
-    if _is_enumeration(tokens, candidates):
+    if _is_enumeration(tokenize_text(text), candidates):
         return None
-    text = _NEW_CLAUSE.sub(". ", _EXPLANATION.sub("", text))
-    if not question.asks_modality:
-        text = _IMAGE_REFERENCE.sub("image", text)
-    if question.asks_count:
-        text = re.sub(r"\bno (?=\w)", "0 ", text)
-    # "X is larger than Y" answers "Which is larger?", and not "Which is smaller?".
-    if "than" in text or "compared" in text:
-        text = _COMPARISON.sub(lambda m: m[1] if question.stems.issuperset(tokenize_text(m[1]).stems) else m[0], text)
-    tokens = tokenize_text(text)
-    stems = tokens.stems
-    mentions = [
-        mention
-        for mention in candidates.find_mentions(tokens)
-        if stems[mention.start] not in ("yes", "no") or mention.end > mention.start + 1
-        # A sentence repeats the question's words, which are then not its answer.
-        if has_choices
-        or get_answer_key(mention.answer) in question.options
-        or not question.stems.issuperset(stems[mention.start : mention.end])
-    ]
-    # "A CT of the chest" has an answer of each kind, and the question selects one.
-    mentions = [mention for mention in mentions if _is_modality(mention.answer) == question.asks_modality] or mentions
-    if question.asks_count:
-        mentions = [mention for mention in mentions if tokens.words[mention.start].isdigit()] or mentions
-    # In "the right lobe of the liver", the second mention only locates the first.
-    mentions = mentions[:1] + [mention for mention in mentions[1:] if tokens.words[mention.start - 1] != "of"]
+    tokens = tokenize_text(_remove_explanations(text, question))
+    mentions = _select_mentions(tokens, question, candidates, has_choices)
+    # In "the digestive system, specifically the liver", only the specification is a known answer.
+    if not mentions and (specification := _SPECIFICATION.search(text)):
+        tokens = tokenize_text(_remove_explanations(text[: specification.start()] + specification[1], question))
+        mentions = _select_mentions(tokens, question, candidates, has_choices)
     negated = {mention.answer for mention in mentions if _is_negated(tokens, mention)}
     affirmed = [mention for mention in mentions if mention.answer not in negated]
     if (negated and not affirmed) or any(_is_listed(tokens, mention) for mention in affirmed):
         return None
     return {mention.answer for mention in affirmed}
+
+
+def _remove_explanations(text: str, question: _Question) -> str:
+    """Return `text` without the parts that name known answers for another purpose than answering."""
+    if not question.asks_explanation:
+        text = _EXPLANATION.sub("", _remove_definitions(text, question))
+    text = _NEW_CLAUSE.sub(". ", _REJECTED_OPTION.sub("", text))
+    if question.kinds != ("modality",):
+        text = _IMAGE_REFERENCE.sub("image", text)
+    if question.kinds == ("number",) and "much" not in question.stems:
+        text = re.sub(r"\bno (?=\w)", "0 ", text)
+    # "X is larger than Y" answers "Which is larger?", and not "Which is smaller?".
+    if "than" in text or "compared" in text:
+        text = _COMPARISON.sub(lambda m: m[1] if question.stems.issuperset(tokenize_text(m[1]).stems) else m[0], text)
+    return text
+
+
+def _remove_definitions(text: str, question: _Question) -> str:
+    """Remove the later sentences whose subject the first one introduced, unless they hedge or negate."""
+    if not _DEFINITION.search(text):
+        return text
+    subjects = set(tokenize_text(text.partition(". ")[0]).stems) - question.stems - _GENERIC_SUBJECTS
+
+    def replace(match: re.Match[str]) -> str:
+        is_definition = not subjects.isdisjoint(tokenize_text(match[1]).stems) and not _QUALIFIER.search(match[0])
+        return "" if is_definition else match[0]
+
+    return _DEFINITION.sub(replace, text)
+
+
+def _select_mentions(tokens: Tokens, question: _Question, candidates: KnownAnswers, has_choices: bool) -> list[Mention]:
+    """Return the mentions that can answer `question`."""
+    stems, mentions = tokens.stems, []
+    for mention in candidates.find_mentions(tokens):
+        mention_stems = frozenset(stems[mention.start : mention.end])
+        if mention_stems <= {"yes", "no"}:
+            continue
+        if has_choices:
+            mentions.append(mention)
+        elif option := _find_option(mention_stems, question):
+            mentions.append(mention._replace(answer=option))
+        # A sentence repeats the question's words, which are then not its answer.
+        elif not mention_stems <= question.stems and _has_accepted_kind(tokens, mention, question):
+            mentions.append(mention)
+    if len(mentions) < 2:
+        return mentions
+    # "A CT of the chest" has an answer of each kind, and the question selects one.
+    if question.kinds in (None, ("modality",)):
+        mentions = [m for m in mentions if _is_modality(m.answer) == bool(question.kinds)] or mentions
+    if question.kinds == ("number",):
+        mentions = [mention for mention in mentions if tokens.words[mention.start].isdigit()] or mentions
+    # In "the right lobe of the liver", the second mention only locates the first.
+    return mentions[:1] + [mention for mention in mentions[1:] if tokens.words[mention.start - 1] != "of"]
+
+
+def _find_option(stems: frozenset[str], question: _Question) -> str | None:
+    """Return the option that `stems` name. "Left lung" names "left" if the question has the word "lung"."""
+    if option := question.options.get(stems):
+        return option
+    options = [answer for key, answer in question.options.items() if key < stems and stems - key <= question.stems]
+    return options[0] if len(options) == 1 else None
+
+
+def _has_accepted_kind(tokens: Tokens, mention: Mention, question: _Question) -> bool:
+    if question.kinds is None or (kind := get_answer_kind(mention.answer)) is None:
+        return True
+    # In "abdominal aorta", the first word is a modifier.
+    has_next_word = tokens.separators[mention.end : mention.end + 1] == ("",)
+    is_modifier = has_next_word and kind == get_answer_kind(tokens.words[mention.end]) == "anatomy"
+    return kind in question.kinds and not (is_modifier and question.kinds == ("anatomy",))
 
 
 def _is_enumeration(tokens: Tokens, candidates: KnownAnswers) -> bool:
@@ -216,7 +274,7 @@ def _is_enumeration(tokens: Tokens, candidates: KnownAnswers) -> bool:
 
 
 def _is_modality(answer: str) -> bool:
-    return not _MODALITIES.isdisjoint(get_answer_key(answer))
+    return get_answer_kind(answer) == "modality"
 
 
 def _is_negated(tokens: Tokens, mention: Mention) -> bool:

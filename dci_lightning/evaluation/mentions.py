@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -30,6 +30,11 @@ _SEPARATORS = (
     | dict.fromkeys(["and", "/", "和"], _AND)
 )
 _stem_word = lru_cache(2**16)(stem_word)
+# These may interrupt an answer, as in "left side of the lung" and "axial imaging plane".
+_OPTIONAL_STEMS = frozenset(
+    map(stem_word, "of side part portion region lobe frontal parietal temporal occipital scanning imaging".split())  # noqa: SIM905
+)
+_MAX_INTERRUPTED_WORDS = 6
 Words = tuple[str, ...]
 
 
@@ -109,6 +114,7 @@ class KnownAnswers:
     def find_mentions(self, tokens: Tokens) -> list[Mention]:
         """Return the longest non-overlapping mentions. Inflection, synonyms and the order of words may differ."""
         stems, mentions = tokens.stems, list[Mention]()
+        has_optional_words = not _OPTIONAL_STEMS.isdisjoint(stems)
         # By index, the number of consecutive words of one clause that occur in some answer.
         run_lengths: dict[int, int] = {}
         for index in reversed([index for index, stem in enumerate(stems) if stem in self._lengths]):
@@ -117,12 +123,27 @@ class KnownAnswers:
         for start, run_length in reversed(run_lengths.items()):
             if mentions and start < mentions[-1].end:
                 continue
-            for length in self._lengths[stems[start]]:
-                end = start + length
-                if length <= run_length and (answer := self._match(tokens.words[start:end], stems[start:end])):
-                    mentions.append(Mention(answer, start, end))
+            spans: list[Sequence[int]] = [
+                range(start, start + length) for length in self._lengths[stems[start]] if length <= run_length
+            ]
+            if has_optional_words:
+                spans = sorted([*spans, *self._list_interrupted_spans(tokens, stems, start)], key=len, reverse=True)
+            for span in spans:
+                if answer := self._match(tuple(tokens.words[i] for i in span), [stems[i] for i in span]):
+                    mentions.append(Mention(answer, start, span[-1] + 1))
                     break
         return mentions
+
+    def _list_interrupted_spans(self, tokens: Tokens, stems: Sequence[str], start: int) -> list[Sequence[int]]:
+        """Return the index sequences from `start` that omit some of `_OPTIONAL_STEMS`, within one phrase."""
+        prefixes, spans = [(start,)], list[Sequence[int]]()
+        for index in range(start + 1, min(len(stems), start + _MAX_INTERRUPTED_WORDS)):
+            if tokens.separators[index] or not prefixes:
+                break
+            extended = [(*prefix, index) for prefix in prefixes] if stems[index] in self._lengths else []
+            spans += [span for span in extended if len(span) <= index - start]
+            prefixes = extended + prefixes if stems[index] in _OPTIONAL_STEMS else extended
+        return spans
 
     def _match(self, words: Words, stems: list[str]) -> str | None:
         if not (orders := self._by_sorted_stems.get(tuple(sorted(stems)))):

@@ -12,6 +12,7 @@ from dci_lightning.evaluation.terminal import format_scores
 ANSWERS = [
     *("yes", "no", "left", "right", "left lung", "upper right lobe", "lung", "liver", "spleen", "chest", "CT"),
     *("X-Ray", "2", "T2", "normal", "heart, colon", "<5 mm", "肺", "心脏"),
+    *("sagittal plane", "filter blood", "fever, nausea"),
 ]
 POLAR, OPEN, CHOICES = "Is there a mass?", "Which organ is the largest?", ("left", "right", "both sides")
 
@@ -74,6 +75,21 @@ def test_only_a_leading_yes_or_no_answers_a_polar_question(text, expected):
         ("Where is the liver?", "The liver is on the right.", "right"),
         ("Where is the mass?", "In the right upper lobe of the lung.", "upper right lobe"),
         ("Where is the mass?", "It is in the left lung.", "left lung"),
+        ("Where is the mass?", "It is in the left portion of the lung.", "left lung"),
+        ("Where is the mass?", "It is on the left, far from the lung.", None),
+        ("Which plane is it?", "It is a sagittal imaging plane.", "sagittal plane"),
+        ("Which side of the lung has a mass?", "The left lung has one.", "left"),
+        ("Is the left or right lung smaller?", "The left lung is smaller.", "left"),
+        ("Is the left or right lung smaller?", "The left lung and the right lung.", None),
+        ("What disease is shown?", "The CT shows two cysts in the liver.", None),
+        ("What is the function of this organ?", "It is the spleen, which filters blood.", "filter blood"),
+        ("What symptoms are likely?", "Several, such as nausea and fever.", "fever, nausea"),
+        (OPEN, "The digestive system, specifically the liver.", "liver"),
+        (OPEN, "Not the digestive system, specifically the liver.", None),
+        (OPEN, "The hepatic artery.", None),
+        (OPEN, "It is the liver. The liver lies beside the spleen.", "liver"),
+        (OPEN, "It is the pancreas. The pancreas lies beside the spleen.", None),
+        (OPEN, "It is the liver. The liver or the spleen is the largest.", None),
         ("How large is it?", ">5 mm", None),
         ("Is the lung mass on the left or the right?", "Yes, the lung mass is on the right.", "right"),
         ("Which is bigger, liver or spleen?", "The spleen is larger than the liver.", "spleen"),
@@ -102,7 +118,7 @@ def test_a_choice_is_named_by_letter_or_in_a_sentence(text, expected):
     st.permutations(ANSWERS),
     st.sampled_from([" ", ", ", " or ", " and ", ". ", "\n", "/", "; "]),
     st.sampled_from(["{}", "It is {}.", "<answer>{}</answer>"]),
-    st.sampled_from([POLAR, OPEN, "What modality is used?", "Is it left or right?"]),
+    st.sampled_from([POLAR, OPEN, "What modality is used?", "Is it left or right?", "What causes it?", "Which plane?"]),
 )
 def test_answering_with_every_candidate_scores_zero(answers, separator, template, question):
     texts = [template.format(separator.join(answers))] * len(ANSWERS)
