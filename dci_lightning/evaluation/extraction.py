@@ -29,7 +29,7 @@ _IMAGE_REFERENCE = re.compile(r"\b(?:the|this) (?:\w+ )?(?:x-ray|radiograph|ct|m
 # Clauses that explain an answer, unless they offer an alternative.
 _EXPLANATION = re.compile(
     r"(?:, (?:which|where|as|indicating|meaning|causing)|\b(?:specifically|such as|including|because|among))\b"
-    r"(?! (?:could|may|might|well)\b)[^.;\n]*"
+    r"(?! (?:could|may|might|well)\b)(?:[^.,;\n]*(?=, (?:and|or) )|[^.;\n]*)"
 )
 _REJECTED_OPTION = re.compile(r"(?:rather than|instead of)\b[^.,;\n]*")
 _SPECIFICATION = re.compile(r", specifically( [^.;\n]*)")
@@ -241,8 +241,19 @@ def _select_mentions(tokens: Tokens, question: _Question, candidates: KnownAnswe
         mentions = [m for m in mentions if _is_modality(m.answer) == bool(question.kinds)] or mentions
     if question.kinds == ("number",):
         mentions = [mention for mention in mentions if tokens.words[mention.start].isdigit()] or mentions
+    if question.kinds and "position" in question.kinds and _is_position_modifier(tokens, *mentions[:2]):
+        del mentions[1]
     # In "the right lobe of the liver", the second mention only locates the first.
     return mentions[:1] + [mention for mention in mentions[1:] if tokens.words[mention.start - 1] != "of"]
+
+
+def _is_position_modifier(tokens: Tokens, first: Mention, second: Mention) -> bool:
+    """Whether `first` locates `second`, as in "left-sided pneumonia"."""
+    return (
+        get_answer_kind(first.answer) == "position" != get_answer_kind(second.answer)
+        and tokens.words[first.end : second.start] in ((), ("sided",))
+        and not tokens.separators[second.start]
+    )
 
 
 def _find_option(stems: frozenset[str], question: _Question) -> str | None:
