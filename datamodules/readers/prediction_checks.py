@@ -25,7 +25,7 @@ class JoinValidator:
 
     def __init__(self, records: Sequence[Record], rows: Sequence[Row], reference: str) -> None:
         self.records, self.reference = records, reference
-        prompts = {_get_optional_text(row, "prompt") for row in rows}
+        prompts = {get_optional_text(row, "prompt") for row in rows}
         # One prompt for different questions is a template or a system prompt, unless it has one of them.
         self.ignores_prompt = len(prompts) == 1 and (
             not (prompt := prompts.pop()) or (len(self._questions) > 1 and not self._find_questions(prompt))
@@ -37,7 +37,7 @@ class JoinValidator:
 
     def _compare_questions(self, record: Record, row: Row) -> str | None:
         for column in QUESTION_COLUMNS[: 1 if self.ignores_prompt else None]:
-            text = _get_optional_text(row, column)
+            text = get_optional_text(row, column)
             if not text or text == record.question:
                 continue
             if (question := _tokenize_text(record.question)) and question not in self._find_questions(text):
@@ -49,7 +49,7 @@ class JoinValidator:
             is_same = image_hash == record.image_hash
             return None if is_same else f"the image_hash {quote_cell(image_hash)}, but another image"
         for column in IMAGE_COLUMNS:
-            if not (text := _get_optional_text(row, column)):
+            if not (text := get_optional_text(row, column)):
                 continue
             names = [*map(_join_strings, parse_list(row.cells[column]) or [text])]
             if len(names) != len(record.sources):
@@ -89,13 +89,11 @@ class JoinValidator:
         return {suffix for path in paths for suffix in _list_path_suffixes(path)}
 
 
-def _get_optional_text(row: Row, column: str) -> str:
+def get_optional_text(row: Row, column: str) -> str:
     """Return the cell's text. Of a structured cell, such as a list of chat messages, return every string."""
-    return (
-        _join_strings(value)
-        if isinstance(value := row.cells.get(column), list | dict | bytes)
-        else row.get_text(column)
-    )
+    if (value := row.cells.get(column)) is None:
+        return ""
+    return _join_strings(value) if isinstance(value, (list, dict, bytes)) else row.get_text(column)
 
 
 def _join_strings(value: object) -> str:

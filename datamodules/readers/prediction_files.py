@@ -88,10 +88,12 @@ def _rename_cells(row: Row, aliases: Mapping[str, tuple[str, ...]]) -> Row:
     if isinstance(document := source.get("doc"), dict):
         source = {key: document[key] for key in ("question", "answer") if key in document} | source
     for name, columns in aliases.items():
-        if column := next((column for column in columns if column in source), None):
-            cells[name] = source[column]
-            if name == "id":
-                cells[IS_POSITION] = column in POSITION_COLUMNS
+        for column in columns:
+            if column in source:
+                cells[name] = source[column]
+                if name == "id":
+                    cells[IS_POSITION] = column in POSITION_COLUMNS
+                break
     # `join_predictions` checks that these two do not contradict each other.
     if "id" in source and "question_id" in source and "question_id" in aliases.get("id", ())[1:]:
         cells["question_id"] = source["question_id"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dci_lightning.data.answers import normalize_text
 from dci_lightning.data.records import Record
-from dci_lightning.datamodules.readers.prediction_checks import JoinValidator, _get_optional_text
+from dci_lightning.datamodules.readers.prediction_checks import JoinValidator, get_optional_text
 from dci_lightning.datamodules.readers.prediction_files import (
     IS_POSITION,
     MISSING_COLUMN_HINT,
@@ -109,7 +109,7 @@ def _replace_id(row: Row, record: Record) -> Row:
 class _QuestionJoiner(JoinValidator):
     def match_rows(self, rows: Sequence[Row]) -> tuple[list[Row], str]:
         """Return each record's row, and a description of the join."""
-        texts = [_get_optional_text(row, "question") or _get_optional_text(row, "prompt") for row in rows]
+        texts = [get_optional_text(row, "question") or get_optional_text(row, "prompt") for row in rows]
         questions = {
             text: max(sorted(self._find_questions(text)), key=len, default=None)
             for text in {*texts, *(record.question for record in self.records)}
@@ -152,17 +152,17 @@ class _QuestionJoiner(JoinValidator):
         """Yield the fields that may distinguish equal questions, with the values of `rows` and of the records."""
         records, columns = self.records, rows[0].cells
         if "image_hash" in columns:
-            yield "image", [_get_optional_text(row, "image_hash") for row in rows], [r.image_hash for r in records]
+            yield "image", [get_optional_text(row, "image_hash") for row in rows], [r.image_hash for r in records]
         if "image" in columns:
             paths = (
-                [_get_optional_text(row, "image") for row in rows],
+                [get_optional_text(row, "image") for row in rows],
                 [str(record.sources[-1].path) for record in records],
             )
             row_parts, record_parts = ([*map(_split_path, texts)] for texts in paths)
             for depth in range(1, MAX_PATH_DEPTH + 1):
                 yield "image", [parts[-depth:] for parts in row_parts], [parts[-depth:] for parts in record_parts]
         if "answer" in columns:
-            answers = [normalize_text(_get_optional_text(row, "answer")) for row in rows]
+            answers = [normalize_text(get_optional_text(row, "answer")) for row in rows]
             yield "answer", answers, [normalize_text(record.answer) for record in records]
 
     def _is_order_confirmed(self, keys: Keys) -> bool:
@@ -183,7 +183,7 @@ def _has_different_outputs(rows: Sequence[Row]) -> bool:
     return (
         len(
             {
-                (normalize_text(_get_optional_text(row, "prediction")), _get_optional_text(row, "yes_probability"))
+                (normalize_text(get_optional_text(row, "prediction")), get_optional_text(row, "yes_probability"))
                 for row in rows
             }
         )

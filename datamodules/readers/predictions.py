@@ -1,4 +1,4 @@
-"""Read any model's predictions from a table, and join them with records by id."""
+"""Join the rows of a predictions file with records by id."""
 
 import math
 import re
@@ -8,15 +8,11 @@ from pathlib import Path
 
 from dci_lightning.data.records import Record
 from dci_lightning.datamodules.readers.prediction_checks import JoinValidator
-from dci_lightning.datamodules.readers.rows import read_rows
 from dci_lightning.datamodules.readers.schema import Row, RowError
 from dci_lightning.evaluation.predictions import Predictions
 from dci_lightning.evaluation.scoring import resolve_prediction
 from dci_lightning.utils.errors import UserError, quote_cell, raise_if_problems, require, summarize_items
 
-# Our name, and then LLaVA-Med's.
-ID_COLUMNS = ("id", "question_id")
-PREDICTION_COLUMNS = ("prediction", "text")
 MISSING_VALUES = ("", "na", "n/a", "#n/a", "null", "none")
 _INTEGER = re.compile(r"(\d+)(\.0+)?")
 
@@ -25,18 +21,12 @@ class IdMismatchError(UserError):
     """The ids of a predictions file are not those of the questions."""
 
 
-def read_prediction_rows(path: Path) -> list[Row]:
-    rows = list(read_rows(path, [ID_COLUMNS, PREDICTION_COLUMNS]))
-    require(rows, f"{path} has no predictions.")
-    return rows
-
-
 def join_predictions(records: Sequence[Record], rows: Sequence[Row], source: Path, reference: str) -> Predictions:
     """Return the predictions in the order of `records`, which `rows` must answer exactly once each.
 
     Args:
         records: The questions.
-        rows: The result of `read_prediction_rows`.
+        rows: The result of `read_prediction_file`.
         source: The file of `rows`, for error messages.
         reference: A name for `records`, for error messages.
     """
@@ -45,7 +35,7 @@ def join_predictions(records: Sequence[Record], rows: Sequence[Row], source: Pat
     for record, row in zip(records, _match_rows(records, rows, source, reference), strict=True):
         try:
             validator.validate_row(record, row)
-            texts.append(resolve_prediction(record, _get_field(row, PREDICTION_COLUMNS)))
+            texts.append(resolve_prediction(record, row.get_text("prediction")))
             probabilities.append(_parse_probability(row))
         except RowError as error:
             problems.append(str(error))
@@ -53,23 +43,21 @@ def join_predictions(records: Sequence[Record], rows: Sequence[Row], source: Pat
     return Predictions(list(records), texts, probabilities)
 
 
-def _get_field(row: Row, columns: Sequence[str]) -> str:
-    """Return the text of the first of `columns` that `row` has."""
-    return row.get_text(next((column for column in columns if column in row.cells), columns[0]))
-
-
 def _match_rows(records: Sequence[Record], rows: Sequence[Row], source: Path, reference: str) -> list[Row]:
     # Spreadsheets and data frames turn 007 into 7, and 7 into 7.0. Such an id matches if it is unambiguous.
     expected_ids = dict.fromkeys(record.id for record in records)
-    counts = Counter(map(_canonicalize_id, expected_ids))
-    aliases = {key: identifier for identifier in expected_ids if counts[key := _canonicalize_id(identifier)] == 1}
 
-    def list_ids(columns: Sequence[str]) -> list[str]:
-        return [aliases.get(_canonicalize_id(text), text) for text in (_get_field(row, columns) for row in rows)]
+    def list_ids(column: str) -> list[str]:
+        texts = [row.get_text(column if column in row.cells else "id") for row in rows]
+        if expected_ids.keys() >= set(texts):
+            return texts
+        counts = Counter(map(_canonicalize_id, expected_ids))
+        aliases = {key: identifier for identifier in expected_ids if counts[key := _canonicalize_id(identifier)] == 1}
+        return [aliases.get(_canonicalize_id(text), text) for text in texts]
 
-    row_ids = list_ids(ID_COLUMNS)
-    if rows[0].cells.keys() >= set(ID_COLUMNS):
-        other_ids = list_ids(ID_COLUMNS[::-1])
+    row_ids = list_ids("id")
+    if rows[0].cells.keys() >= {"id", "question_id"}:
+        other_ids = list_ids("question_id")
         require(
             other_ids == row_ids or set(other_ids) != expected_ids.keys(),
             f"The columns id and question_id of {source} differ, and question_id has the ids of {reference}. "

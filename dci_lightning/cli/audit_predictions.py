@@ -5,11 +5,9 @@ from pathlib import Path
 from dci_lightning.audit.evidence import collect_evidence
 from dci_lightning.audit.output import write_audit
 from dci_lightning.audit.verdict import create_verdict
-from dci_lightning.cli.data_options import load_data, select_records
+from dci_lightning.cli.joined_predictions import load_joined_predictions
 from dci_lightning.data.records import Record
-from dci_lightning.datamodules.readers.prediction_files import PredictionColumns, read_prediction_file
-from dci_lightning.datamodules.readers.prediction_joins import join_rows
-from dci_lightning.datamodules.readers.predictions import IdMismatchError
+from dci_lightning.datamodules.readers.prediction_files import PredictionColumns
 from dci_lightning.evaluation.predictions import Predictions, read_predictions
 from dci_lightning.utils.errors import UserError, escape_control_characters, require
 from dci_lightning.utils.logging_config import configure_logging
@@ -30,16 +28,9 @@ def audit_predictions(
         data_options or not (split or prediction_columns), f"--split and --prediction_columns need data. {DATA_HINT}"
     )
     if data_options:
-        rows, data = read_prediction_file(path, prediction_columns), load_data("audit", data_options)
-        split = split or ["test"]
-        header = {"data": data.title, "split": "+".join(split)}
-        with report_progress("Validating the data and its images"):
-            records = select_records(data, split)
-        try:
-            joined = join_rows(records, rows, path, f"{data.title}: {header['split']}")
-        except IdMismatchError as error:
-            raise UserError(f"{error}\nFor other rows, use --split val, --split train or --split all.") from None
-        if {"train", "all"}.isdisjoint(split):
+        joined, data, split_name = load_joined_predictions("audit", path, split, prediction_columns, data_options)
+        header = {"data": data.title, "split": split_name}
+        if {"train", "all"}.isdisjoint(split or ()):
             train = data.splits.get("train", [])
     else:
         configure_logging()

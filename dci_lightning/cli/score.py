@@ -3,17 +3,15 @@
 from itertools import chain
 from pathlib import Path
 
-from dci_lightning.cli.data_options import load_data, select_records
-from dci_lightning.datamodules.readers.prediction_files import PredictionColumns, read_prediction_file
-from dci_lightning.datamodules.readers.prediction_joins import join_rows
-from dci_lightning.datamodules.readers.predictions import IdMismatchError
+from dci_lightning.cli.joined_predictions import load_joined_predictions
+from dci_lightning.datamodules.readers.prediction_files import PredictionColumns
 from dci_lightning.evaluation.extraction import extract_answers
 from dci_lightning.evaluation.predictions import PREDICTIONS_NAME, format_predictions, hash_scored_rows
 from dci_lightning.evaluation.result_files import describe_location, format_json, write_results
 from dci_lightning.evaluation.roc_curves import ROC_NAME, draw_roc_curves
 from dci_lightning.evaluation.terminal import format_scores
 from dci_lightning.training.run_directory import FORMAT
-from dci_lightning.utils.errors import UserError, escape_control_characters
+from dci_lightning.utils.errors import escape_control_characters
 
 
 def score_file(
@@ -23,15 +21,9 @@ def score_file(
     prediction_columns: PredictionColumns | None,
     data_options: list[str],
 ) -> None:
-    split = split or ["test"]
-    path, directory, split_name = Path(predictions).expanduser(), Path(output).expanduser(), "+".join(split)
-    rows, data = read_prediction_file(path, prediction_columns), load_data("score", data_options)
-    records, title = select_records(data, split), f"{data.title}: {split_name}"
-    try:
-        joined = join_rows(records, rows, path, title)
-    except IdMismatchError as error:
-        hint = "`lightning splits` exports the ids. For other rows, use --split val, --split train or --split all."
-        raise UserError(f"{error}\n{hint}") from None
+    path, directory = Path(predictions).expanduser(), Path(output).expanduser()
+    joined, data, split_name = load_joined_predictions("score", path, split, prediction_columns, data_options)
+    records, title = joined.records, f"{data.title}: {split_name}"
     scores, empty_count = joined.compute_scores(), joined.texts.count("")
     metrics = {
         "format": FORMAT,

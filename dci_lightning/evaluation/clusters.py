@@ -15,6 +15,14 @@ def get_cluster_names(records: Sequence[Record]) -> list[str]:
     A cluster is named by its images' smallest file hash, so the name reveals nothing about a patient identifier.
     A record without hashes is identified by its image path.
     """
+    # The questions about one image share their cluster.
+    keys = [(r.patient, r.image_hash or r.image, r.pixel_hash, r.references, r.further_images) for r in records]
+    distinct = dict(zip(keys, records, strict=True))
+    names = dict(zip(distinct, _name_components([*distinct.values()]), strict=True))
+    return [names[key] for key in keys]
+
+
+def _name_components(records: Sequence[Record]) -> list[str]:
     sources = [[(source.file_hash or str(source.path), source.pixel_hash) for source in r.sources] for r in records]
     images = [pairs[0][0] for pairs in sources]
     names_in_order = sorted({image for pairs in sources for image, _ in pairs})

@@ -13,10 +13,13 @@ _MARKUP = re.compile(r"</?[a-z_]+>|<\|\w+\|>|\\boxed|[*`#${}]|_(?<!\w_)_*|_(?!\w
 _ANSWER_LABEL = re.compile(
     r"(?=[ac答])(?:\banswer(?: is\b:?|\s?:)|\b(?:assistant|conclusion):|答案[是为]?[:：])", re.IGNORECASE
 )
+_MARKER_CHARACTER = re.compile(r"[<\\*`#${}_:]")
 
 
 def list_final_texts(text: str) -> list[str]:
     """Return the parts of `text` that may hold its answer, most specific first. There is at least one."""
+    if not _has_markers(text):
+        return [text.strip()]
     text = _REASONING_END.split(text)[-1]
     # Reasoning that is never closed was truncated before the answer.
     text = _LATEX_STYLE.sub(r"\1", _REASONING_START.split(text)[0])
@@ -25,6 +28,11 @@ def list_final_texts(text: str) -> list[str]:
     text = _remove_markup(text)
     labeled_text = _ANSWER_LABEL.split(text)[-1].strip()
     return [*dict.fromkeys([labeled_text or text, text])]
+
+
+def _has_markers(text: str) -> bool:
+    """Whether any pattern above can match. Most texts are plain, and this test is much faster than the patterns."""
+    return bool(_MARKER_CHARACTER.search(text)) or "answer" in text.casefold() or not text.isascii()
 
 
 def _remove_markup(text: str) -> str:

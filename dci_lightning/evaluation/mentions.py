@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from dci_lightning.data.answers import normalize_text
@@ -16,7 +17,9 @@ _SPELLINGS = (
     ("ra", re.compile(r"\b(?:x[- ]?rays?|radiograph[sy]?)\b"), "xray"),
     ("computed", re.compile(r"\bcomputed tomography\b"), "ct"),
     ("magnetic", re.compile(r"\bmagnetic resonance(?: imaging)?\b"), "mri"),
-    ("", re.compile(r"n(?:['’]t|(?<=\bcann)ot)\b"), " not"),
+    ("n't", re.compile(r"n't\b"), " not"),
+    ("n’t", re.compile(r"n’t\b"), " not"),
+    ("cannot", re.compile(r"\bcannot\b"), "can not"),
     (",", re.compile(r",(?<=\d,)(?=\d{3}\b)"), ""),
 )
 # Unlike the VQA normalization, this keeps signs: "<5" is not ">5", and "A-" is not "A".
@@ -59,18 +62,25 @@ def _tokenize_folded_text(text: str) -> Tokens:
         if substring in text:
             text = pattern.sub(replacement, text)
     words, separators, separator = [], [], _CLAUSE_END
-    tokens = _TOKEN.findall(text)
-    for token, following in zip(tokens, [*tokens[1:], _CLAUSE_END], strict=False):
+    tokens = [*chain.from_iterable(map(_split_chunk, text.split(" "))), _CLAUSE_END]
+    for token, following in pairwise(tokens):
         if token in _SEPARATORS:
             separator = separator if separator == _CLAUSE_END else _SEPARATORS[token]
         # In "type A" and "A+", the letter is no article.
         elif token not in ARTICLES or following in _SEPARATORS or following == "or" or not following[0].isalnum():
-            words.append(token if token == "none" else NUMERALS.get(token, token))
+            words.append(token)
             separators.append(separator)
             separator = ""
     return Tokens(tuple(words), tuple(separators))
 
 
+# Distinct texts share most of their space-separated chunks.
+@lru_cache(2**16)
+def _split_chunk(chunk: str) -> Words:
+    return tuple(token if token == "none" else NUMERALS.get(token, token) for token in _TOKEN.findall(chunk))
+
+
+@lru_cache(2**16)
 def get_answer_key(answer: str) -> Words:
     """Return a key that is equal for spellings of one answer, such as "T2-weighted" and "T2 weighted"."""
     return tokenize_text(answer).words or tuple(normalize_text(answer).split())

@@ -15,7 +15,8 @@ def format_json(value: Any) -> str:
 
 
 def format_jsonl(rows: Iterable[Any]) -> str:
-    text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    encode = json.JSONEncoder(ensure_ascii=False).encode
+    text = "".join(encode(row) + "\n" for row in rows)
     # A truncated generation may end in a lone surrogate, which UTF-8 cannot encode but JSON can escape.
     return text.encode("utf-8", "backslashreplace").decode()
 

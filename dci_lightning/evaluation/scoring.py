@@ -19,7 +19,7 @@ from dci_lightning.evaluation.intervals import compute_interval
 from dci_lightning.evaluation.labels import BinaryLabels, get_binary_labels
 from dci_lightning.evaluation.mentions import get_answer_key
 from dci_lightning.evaluation.statistics import estimate_auroc, estimate_mean
-from dci_lightning.evaluation.tokens import compute_token_overlap, tokenize_answer
+from dci_lightning.evaluation.tokens import compute_token_overlap, is_normalized_match
 
 MAX_EXAMPLES, MAX_EXAMPLE_CHARACTERS = 3, 120
 
@@ -107,16 +107,15 @@ def _compute_question_values(
 ) -> dict[str, np.ndarray]:
     """Return each metric's value for each question, with NaN where the metric does not apply."""
     correctness = compute_extracted_correctness(records, extractions)
-    is_normalized_match, overlaps = np.zeros(len(records)), np.full((len(records), 2), np.nan)
+    matches, overlaps = np.zeros(len(records)), np.full((len(records), 2), np.nan)
     for index, (record, prediction) in enumerate(zip(records, predictions, strict=True)):
         text, answers = extractions[index].text, record.accepted_answers
-        tokens = tokenize_answer(resolve_prediction(record, prediction))
-        is_normalized_match[index] = bool(tokens) and tokens in map(tokenize_answer, answers)
+        matches[index] = is_normalized_match(resolve_prediction(record, prediction), answers)
         if record.answer_type == "open":
             f1_scores, recalls = zip(*(compute_token_overlap(text, answer) for answer in answers), strict=True)
             overlaps[index] = max(f1_scores), max(recalls)
     return {
-        "normalized_accuracy": is_normalized_match,
+        "normalized_accuracy": matches,
         "extracted_accuracy": correctness,
         "token_f1": overlaps[:, 0],
         "token_recall": overlaps[:, 1],

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from functools import lru_cache
 
 from dci_lightning.data.answers import normalize_text
@@ -28,6 +29,16 @@ def tokenize_answer(text: str) -> tuple[str, ...]:
     words = [NUMERALS.get(word, word) for word in _NON_DECIMAL_PERIOD.sub("", text).split() if word not in ARTICLES]
     words = words or original.split()
     return tuple(word.replace("'", "") if "'" in word and _CONTRACTION.fullmatch(word) else word for word in words)
+
+
+def is_normalized_match(prediction: str, answers: Iterable[str]) -> bool:
+    """Whether `prediction` has words, and equals one of `answers` under the VQA normalization."""
+    expected = [*map(tokenize_answer, answers)]
+    # The normalization keeps every alphabetic word but the articles, so most sentences are too long to match.
+    min_length = sum(word not in ARTICLES for word in filter(str.isalpha, prediction.casefold().split()))
+    if min_length > max(map(len, expected)):
+        return False
+    return bool(tokens := tokenize_answer(prediction)) and tokens in expected
 
 
 @lru_cache(maxsize=2**16)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from dci_lightning.evaluation.extraction import extract_answers
 from dci_lightning.evaluation.scoring import score_predictions
 from dci_lightning.evaluation.terminal import format_scores
+from dci_lightning.evaluation.tokens import is_normalized_match, tokenize_answer
 
 ANSWERS = [
     *("yes", "no", "left", "right", "left lung", "upper right lobe", "lung", "liver", "spleen", "chest", "CT"),
@@ -149,3 +150,10 @@ def test_metrics_use_the_extracted_text_and_failures_are_shown():
     metrics = ("accuracy", "extracted_accuracy", "sensitivity", "specificity", "token_f1")
     assert [scores[metric]["overall"] for metric in metrics] == pytest.approx([0, 200 / 3, 100, 0, 100])
     assert "from 1 of 3 predictions" in format_scores(scores) and "id 1: Hard to say" in format_scores(scores)
+
+
+@given(st.text("aAnthe 1,.-'é"), st.text("aAnthe 1,.-'é"))
+def test_the_length_bound_does_not_change_a_normalized_match(prediction, answer):
+    tokens = tokenize_answer(prediction)
+    assert is_normalized_match(prediction, [prediction]) == bool(tokens)
+    assert is_normalized_match(prediction, [answer]) == (bool(tokens) and tokens == tokenize_answer(answer))

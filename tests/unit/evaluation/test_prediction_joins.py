@@ -17,7 +17,8 @@ TEMPLATES = ["{}", "<image>\n{}\nAnswer the question using a single word or phra
 
 
 def join_columns(**columns):
-    columns = {"question_id": [record.id for record in RECORDS], "text": ["yes"] * len(RECORDS)} | columns
+    ids = [record.id for record in RECORDS]
+    columns = {"id": ids, "question_id": ids, "prediction": ["yes"] * len(RECORDS)} | columns
     rows = [Row(f"row {i + 1}", {name: cells[i] for name, cells in columns.items()}) for i in range(len(RECORDS))]
     return join_predictions(RECORDS, rows, Path("p.jsonl"), "the data").texts
 
