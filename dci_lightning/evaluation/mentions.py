@@ -146,7 +146,7 @@ class KnownAnswers:
 
     def _list_interrupted_spans(self, tokens: Tokens, stems: Sequence[str], start: int) -> list[Sequence[int]]:
         """Return the index sequences from `start` that omit some of `_OPTIONAL_STEMS`, within one phrase."""
-        prefixes, spans = [(start,)], list[Sequence[int]]()
+        prefixes, spans = list[tuple[int, ...]]([(start,)]), list[Sequence[int]]()
         for index in range(start + 1, min(len(stems), start + _MAX_INTERRUPTED_WORDS)):
             if tokens.separators[index] or not prefixes:
                 break
