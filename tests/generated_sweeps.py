@@ -46,6 +46,12 @@ def write_rows(rows, name="questions.csv"):
     return str(generated.write_file(Path(name), encode_delimited(rows)))
 
 
+def create_table_sweep_args(rows, output_directory):
+    """Write `rows` and an overlay, and return the command for one run on them."""
+    options = ["--rows=full", "--seeds=1", f"--out={output_directory}"]
+    return ["ablate", "--table", write_rows(rows), "--overlay", write_overlay(), *options]
+
+
 def plan_directories(overlay="small.yaml", variants="full", datasets=None, table=None, seed_count=1):
     """Plan a sweep in `sweep/`, and return the directory of each distinct run by its label."""
     studies = plan_ablations(overlay, datasets, variants, seed_count, None, table, Path("sweep").absolute())

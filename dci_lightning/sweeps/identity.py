@@ -1,6 +1,5 @@
 """What determines a run's result. A sweep reuses a stored run exactly when its identity is equal."""
 
-import hashlib
 import inspect
 import json
 import sys
@@ -17,7 +16,7 @@ from dci_lightning.models.base import get_model_class
 from dci_lightning.models.base.schedule import get_schedule_limits
 from dci_lightning.settings import Settings
 from dci_lightning.training.experiment import CHECKPOINT_SETTINGS, REPORTING_DATA_SETTINGS, TRAINER_DEFAULTS
-from dci_lightning.utils.files import compute_hash, list_files
+from dci_lightning.utils.files import compute_file_hash, compute_hash, list_files
 from dci_lightning.utils.plugins import import_classes
 from dci_lightning.utils.signatures import get_constructor_parameters
 
@@ -131,8 +130,7 @@ def _hash_file(path: Path) -> str:
 @cache
 def _hash_file_version(path: Path, size: int, change_time: int) -> str:
     """`size` and `change_time` are only cache keys: every variant and seed names the same large files."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return compute_file_hash(path)
 
 
 def _fill_defaults(values: dict[str, Any], cls: type, ignored: tuple[str, ...]) -> dict[str, Any]:

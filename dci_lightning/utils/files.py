@@ -39,6 +39,11 @@ def compute_hash(value: object) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
+def compute_file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 @contextmanager
 def write_atomically(path: Path, durable: bool = False) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` only if the block succeeds. `durable` adds an fsync."""

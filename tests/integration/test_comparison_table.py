@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from generated_sweeps import create_site_rows, read_csv, write_overlay, write_rows
+from generated_sweeps import create_site_rows, create_table_sweep_args, read_csv, write_rows
 from helpers import read_json, read_jsonl, run_cli, run_cli_expecting_error
 
 from dci_lightning import UserError
@@ -70,16 +70,7 @@ def test_a_sweeps_report_keeps_a_prediction_file_as_a_row():
 def test_ablate_reports_a_prediction_file():
     rows = [row | {"split": "train" if index < 40 else "test"} for index, row in enumerate(create_site_rows())]
     write_rows([{"key": row["id"], "output": f"Answer: {row['answer']}"} for row in rows[40:]], "vlm.csv")
-    args = [
-        "ablate",
-        "--table",
-        write_rows(rows),
-        "--overlay",
-        write_overlay(),
-        "--rows=full",
-        "--seeds=1",
-        "--out=new",
-    ]
+    args = create_table_sweep_args(rows, "new")
     columns = "--prediction_columns={id: key, prediction: output}"
     assert "requires --predictions" in run_cli_expecting_error(*args, columns)
     run_cli(*args, columns, "--predictions=VLM=vlm.csv")

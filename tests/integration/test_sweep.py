@@ -7,7 +7,15 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from generated_sweeps import create_site_rows, plan_directories, read_csv, read_results, write_overlay, write_rows
+from generated_sweeps import (
+    create_site_rows,
+    create_table_sweep_args,
+    plan_directories,
+    read_csv,
+    read_results,
+    write_overlay,
+    write_rows,
+)
 from helpers import (
     read_json,
     read_jsonl,
@@ -50,16 +58,7 @@ def test_a_failed_variant_is_reported_and_the_others_run():
 
 def test_a_table_is_rerun_for_a_new_split_but_not_for_groups_or_a_test_by_hand():
     rows = [row | {"split": "train" if index < 40 else "test"} for index, row in enumerate(create_site_rows())]
-    args = [
-        "ablate",
-        "--table",
-        write_rows(rows),
-        "--overlay",
-        write_overlay(),
-        "--rows=full",
-        "--seeds=1",
-        "--out=sweep",
-    ]
+    args = create_table_sweep_args(rows, "sweep")
     run_cli(*args)
     results, (checkpoint,) = read_results(), Path("sweep/runs").glob("*/best.ckpt")
     other = write_rows([row | {"split": "test", "answer": "unseen"} for row in rows[44:]], "other.csv")

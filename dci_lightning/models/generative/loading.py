@@ -1,6 +1,5 @@
 """The frozen base model and its processor, pinned to one revision."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from transformers import CONFIG_NAME, AutoModelForImageTextToText, AutoProcessor
 
 from dci_lightning.settings import GenerativeSettings
 from dci_lightning.utils.errors import require
-from dci_lightning.utils.files import compute_hash, list_files
+from dci_lightning.utils.files import compute_file_hash, compute_hash, list_files
 from dci_lightning.utils.library_errors import convert_errors
 
 MODEL_FILE_PATTERNS = ("*.safetensors", "*.json", "*.jinja")
@@ -31,7 +30,7 @@ def load_base_model(settings: GenerativeSettings, stored_revision: str | None) -
         "part of transformers. A gated model needs `hf auth login`.",
     ):
         if files:
-            revision = compute_hash([*map(_hash_file, files)])
+            revision = compute_hash([*map(compute_file_hash, files)])
         else:
             # A snapshot directory is named after its commit.
             revision = Path(
@@ -55,8 +54,3 @@ def load_base_model(settings: GenerativeSettings, stored_revision: str | None) -
         missing_keys = sorted(report["missing_keys"])
         require(not missing_keys, f"{name} lacks {len(missing_keys)} weight(s), such as {missing_keys[:1]}.")
         return model.eval().requires_grad_(False), AutoProcessor.from_pretrained(source, **options), revision
-
-
-def _hash_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
