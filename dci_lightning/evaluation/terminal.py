@@ -119,3 +119,22 @@ def format_report(report: Report) -> str:
         tables = "\n\n".join(format_table(table.rows) for table in section.tables)
         parts.append(f"{format_paragraphs([section.title, *section.notes])}\n{tables}".rstrip())
     return "\n\n".join(parts)
+
+
+def describe_question_only(scores: Mapping[str, Any], baseline_scores: Mapping[str, Any]) -> str:
+    """Findings are compared by balanced accuracy, as a rare one's accuracy says little."""
+    subject = "question-only baseline, which never sees the image"
+    means = scores.get("finding_means", {}).get("overall", {})
+    if "balanced_accuracy" in means:
+        value, lower_bound = means["balanced_accuracy"], means["intervals"]["balanced_accuracy"][0]
+        baseline = baseline_scores["finding_means"]["overall"]["balanced_accuracy"]
+        if lower_bound > baseline:
+            return f"The {subject}, has a balanced accuracy of {baseline:.1f}% on the findings."
+        return (
+            f"The model does not measurably beat the {subject}: its balanced accuracy on the findings is "
+            f"{value:.1f}% against {baseline:.1f}%."
+        )
+    value, baseline = scores["accuracy"]["overall"], baseline_scores["accuracy"]["overall"]
+    if value > baseline:
+        return f"The {subject}, scores {baseline:.1f}%."
+    return f"The model does not beat the {subject}: {value:.1f}% against {baseline:.1f}%."

@@ -21,7 +21,7 @@ from dci_lightning.evaluation.provenance import Provenance, check_overlap
 from dci_lightning.evaluation.result_files import describe_location, format_json, write_results
 from dci_lightning.evaluation.roc_curves import ROC_NAME, draw_roc_curves
 from dci_lightning.evaluation.scoring import is_correct, score_predictions
-from dci_lightning.evaluation.terminal import format_scores
+from dci_lightning.evaluation.terminal import describe_question_only, format_scores
 from dci_lightning.inference.answer_files import describe_answer
 from dci_lightning.module import DCIModule
 from dci_lightning.training import hardware
@@ -85,18 +85,6 @@ def get_own_training_records(provenance: Provenance, data: RecordSource) -> list
     return (merge_validation(data.splits) if stage.is_refit else data.splits)["train"]
 
 
-def _describe_question_only(scores: dict[str, Any], question_only_accuracy: float) -> str:
-    description = f"The question-only baseline, which never sees the image, scores {question_only_accuracy:.1f}%"
-    if (accuracy := scores["accuracy"]["overall"]) > question_only_accuracy:
-        return f"{description}."
-    if (scores.get("finding_means", {}).get("overall", {}).get("balanced_accuracy") or 0) > 50:
-        return f"{description} from the findings' prevalence. Balanced over label, it scores 50%."
-    return (
-        "The model does not beat the question-only baseline, which never sees the image: "
-        f"{accuracy:.1f}% against {question_only_accuracy:.1f}%."
-    )
-
-
 def evaluate(experiment: DCICLI) -> None:
     """`validate` and `test`."""
     data, split = experiment.datamodule, "val" if experiment.command == "validate" else "test"
@@ -113,17 +101,16 @@ def evaluate(experiment: DCICLI) -> None:
     outputs = [answers[record.id] for record in records]
     predictions = Predictions(records, [a.answer for a in outputs], [a.yes_probability for a in outputs])
     scores, refit_notice = predictions.compute_scores(), describe_unfinished_refit(checkpoint)
-    question_only_accuracy = None
+    baseline_scores = None
     if train := get_own_training_records(module.provenance, data):
-        question_only_accuracy = score_predictions(records, predict_question_only(train, records))["accuracy"][
-            "overall"
-        ]
+        texts = predict_question_only(train, records)
+        baseline_scores = score_predictions(records, texts, intervals="finding_means" in scores)
     metrics: dict[str, Any] = {
         "format": FORMAT,
         "data": data.title,
         "split": split,
         **scores,
-        "question_only_accuracy": question_only_accuracy,
+        "question_only_accuracy": baseline_scores and baseline_scores["accuracy"]["overall"],
         "coverage": measure_coverage(
             [is_correct(record, answer.answer) for record, answer in zip(records, outputs, strict=True)],
             [answer.confidence for answer in outputs],
@@ -147,8 +134,8 @@ def evaluate(experiment: DCICLI) -> None:
     }
     archive = write_results(directory, {prefix + name: contents for name, contents in files.items()})
     print(f"\n{data.title}: {split}\n{format_scores(scores)}\n\n{describe_coverage(metrics['coverage'])}")
-    if question_only_accuracy is not None:
-        print(_describe_question_only(scores, question_only_accuracy))
+    if baseline_scores is not None:
+        print(describe_question_only(scores, baseline_scores))
     print(f"{overlap.describe()}\n{describe_location(directory, archive)}")
     if refit_notice:
         # Repeated, as the tables scroll the warning out of view.

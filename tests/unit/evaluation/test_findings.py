@@ -15,7 +15,7 @@ from dci_lightning.evaluation.predictions import Predictions, format_predictions
 from dci_lightning.evaluation.result_files import write_results
 from dci_lightning.evaluation.roc_curves import draw_roc_curves
 from dci_lightning.evaluation.scoring import score_predictions
-from dci_lightning.evaluation.terminal import format_scores
+from dci_lightning.evaluation.terminal import describe_question_only, format_scores
 
 
 def create_table(predictions):
@@ -130,3 +130,14 @@ def test_roc_curves_are_reproducible_and_an_outdated_image_is_archived():
     )
     archive = write_results(Path(), {"roc.png": draw_roc_curves(create_yes_no_predictions(0))})
     assert (archive / "roc.png").read_bytes() == data and not Path("roc.png").exists()
+
+
+@pytest.mark.parametrize(("detected_count", "is_beaten"), [(1, False), (36, True)])
+def test_findings_are_compared_with_the_question_only_baseline_by_balanced_accuracy(detected_count, is_beaten):
+    answers = ["yes"] * 40 + ["no"] * 360
+    records = [replace(create_record(index, answer), finding="Mass") for index, answer in enumerate(answers)]
+    # One detection raises accuracy above the baseline's. With 36, the false positives lower it.
+    texts = ["yes"] * detected_count + ["no"] * (360 - detected_count) + ["yes" if is_beaten else "no"] * 40
+    scores, baseline = (score_predictions(records, row, intervals=True) for row in (texts, ["no"] * 400))
+    assert (scores["accuracy"]["overall"] > baseline["accuracy"]["overall"]) != is_beaten
+    assert ("does not measurably beat" in describe_question_only(scores, baseline)) != is_beaten
