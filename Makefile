@@ -33,7 +33,7 @@ bench: install
 
 ablate: install
 	$(BIN)/dci ablate $(call option,overlay,OVERLAY) $(call option,datasets,DATASETS) \
-		$(call option,rows,ROWS) $(call option,seeds,SEEDS) $(call option,data,DATA) \
+		$(call option,rows,ROWS) $(call option,seeds,SEEDS) $(call option,first_seed,FIRST_SEED) $(call option,data,DATA) \
 		$(call option,table,TABLE) $(call option,out,OUT) $(call option,jobs,JOBS) $(call option,search,SEARCH) \
 		$(call option,predictions,PREDICTIONS) $(call option,prediction_columns,PREDICTION_COLUMNS)
 

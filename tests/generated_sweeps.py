@@ -54,7 +54,7 @@ def create_table_sweep_args(rows, output_directory):
 
 def plan_directories(overlay="small.yaml", variants="full", datasets=None, table=None, seed_count=1):
     """Plan a sweep in `sweep/`, and return the directory of each distinct run by its label."""
-    studies = plan_ablations(overlay, datasets, variants, seed_count, None, table, Path("sweep").absolute())
+    studies = plan_ablations(overlay, datasets, variants, range(seed_count), None, table, Path("sweep").absolute())
     return {run.label: run.directory for run in list_distinct_runs(studies)}
 
 

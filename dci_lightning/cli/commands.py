@@ -85,6 +85,7 @@ def _add_study_options(ablate: ArgumentParser, cv: ArgumentParser, bench: Argume
     ablate.add_argument("--rows", help="names from experiments/ablations, or files; all by default")
     ablate.add_argument("--search", help="names from experiments/search, or files, to select from on validation data")
     ablate.add_argument("--seeds", type=int, default=3, help="the number of seeds")
+    ablate.add_argument("--first_seed", type=int, default=0, help="the first of them")
     ablate.add_argument("--out", default="runs/ablation", help="the sweep's directory")
     add_ablate_prediction_options(ablate)
     # `fit` takes --seed for --seed_everything, so it must not mean --seeds here.

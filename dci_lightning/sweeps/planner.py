@@ -151,7 +151,11 @@ def plan_study(request: StudyRequest, output_directory: Path, plans_name: str = 
                     directory = index.get_or_create(prefix, values, type(fold.data), fold_inputs)
                     variant.runs.setdefault(str(seed), []).append(directory.name)
                     label = f"{request.dataset} {name} seed {seed}{fold.suffix}"
-                    runs.append(Run(label, directory, values, fold_inputs, _get_kept_checkpoints(fold, seed)))
+                    runs.append(
+                        Run(
+                            label, directory, values, fold_inputs, _get_kept_checkpoints(fold, seed == request.seeds[0])
+                        )
+                    )
         if path.exists():
             _merge_plan(plan, read_plan(path), data, index)
         write_plan(path, plan)
@@ -184,11 +188,11 @@ class FoldLoader:
         return self.folds[key]
 
 
-def _get_kept_checkpoints(fold: Fold, seed: int) -> tuple[str, ...]:
+def _get_kept_checkpoints(fold: Fold, is_first_seed: bool) -> tuple[str, ...]:
     """A fold is an ordinary run. An ablation sweep has hundreds of runs, so it keeps less."""
     if fold.settings:
         return ("best.ckpt", "last.ckpt", SELECTED_NAME)
-    return ("best.ckpt",) if seed == 0 else ()
+    return ("best.ckpt",) if is_first_seed else ()
 
 
 def _create_datamodule(settings: dict[str, Any]) -> VQADataModule:

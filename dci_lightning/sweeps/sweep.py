@@ -20,6 +20,8 @@ from dci_lightning.training.experiment import DCICLI
 from dci_lightning.utils.errors import escape_control_characters, require
 
 DATASETS = "vqarad vqarad_clean slake slake_cp pathvqa"
+# `seed_everything` accepts 32 bits.
+SEED_LIMIT = 2**32
 
 
 def ablate(
@@ -34,11 +36,13 @@ def ablate(
     search: str | None,
     predictions: str | None = None,
     prediction_columns: PredictionColumns | None = None,
+    first_seed: int = 0,
 ) -> None:
     """The arguments are the command's options."""
     directory, slot_count = Path(out).expanduser().absolute(), get_slot_count(jobs)
     require(predictions or not prediction_columns, "--prediction_columns requires --predictions.")
-    studies = plan_ablations(overlay, datasets, rows, seeds, data, table, directory, search, slot_count)
+    seed_range = list_seeds(first_seed, seeds)
+    studies = plan_ablations(overlay, datasets, rows, seed_range, data, table, directory, search, slot_count)
     if predictions:
         add_prediction_files(predictions, prediction_columns, [study.path for study in studies])
     run_sweep(studies, directory, slot_count)
@@ -48,7 +52,7 @@ def plan_ablations(
     overlay: str | None,
     datasets: str | None,
     variants: str | None,
-    seed_count: int,
+    seeds: Sequence[int],
     data_root: str | None,
     table: str | None,
     output_directory: Path,
@@ -57,7 +61,6 @@ def plan_ablations(
 ) -> list[PlannedStudy]:
     """Plan one study for each data set. With `search`, first execute the runs that select each variant's settings."""
     candidates = locate_configs(search or "", SEARCH_DIRECTORY)
-    seeds = list_seeds(0, seed_count)
     overlays = locate_configs(overlay or "", EXPERIMENTS_DIRECTORY / "overlays")
     files = locate_configs(variants or "", VARIANTS_DIRECTORY) or sorted(VARIANTS_DIRECTORY.glob("*.yaml"))
     overlay_names, studies = [path.stem for path in overlays], []
@@ -82,6 +85,10 @@ def plan_ablations(
 
 def list_seeds(first_seed: int, seed_count: int) -> range:
     require(seed_count > 0, f"--seeds ({seed_count}) must be at least 1.")
+    require(
+        0 <= first_seed <= SEED_LIMIT - seed_count,
+        f"The first seed ({first_seed}) must be from 0 to {SEED_LIMIT - seed_count}.",
+    )
     return range(first_seed, first_seed + seed_count)
 
 

@@ -56,6 +56,15 @@ def test_a_failed_variant_is_reported_and_the_others_run():
     assert "too few for 999 prototypes" in Path("sweep/report.md").read_text()
 
 
+def test_first_seed_selects_the_runs_and_the_kept_checkpoint():
+    write_overlay(data={"images": 16})
+    assert "first seed (-1)" in run_cli_expecting_error(*ONE_RUN, "--first_seed=-1")
+    run_cli(*SWEEP, "--rows=full", "--seeds=2", "--first_seed=10")
+    assert sorted(read_json(path)["seed"] for path in Path("sweep/runs").glob("*/metrics.json")) == [10, 11]
+    assert [path.parent.name[:7] for path in Path("sweep/runs").glob("*/*.ckpt")] == ["full-10"]
+    assert read_results()["full"]["seeds"] == "2"
+
+
 def test_a_table_is_rerun_for_a_new_split_but_not_for_groups_or_a_test_by_hand():
     rows = [row | {"split": "train" if index < 40 else "test"} for index, row in enumerate(create_site_rows())]
     args = create_table_sweep_args(rows, "sweep")
