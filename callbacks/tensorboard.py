@@ -45,6 +45,7 @@ class TensorBoardVisualizer(Callback):
 
     def __init__(self) -> None:
         self.samples: list[tuple[Batch, ModelOutput]] = []
+        self.drawn_step: int | None = None
         self.next_drawing_time = time.monotonic() + 3 * TRAINING_TO_DRAWING_RATIO
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -89,11 +90,11 @@ class TensorBoardVisualizer(Callback):
             self._draw_figures(task, writer, step)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (writer := _get_writer(trainer)) is not None:
+        if (writer := _get_writer(trainer)) is not None and self.drawn_step != trainer.global_step:
             self._draw_figures(get_task(pl_module), writer, trainer.global_step)
 
     def _draw_figures(self, task: DCITask, writer: "SummaryWriter", step: int) -> None:
-        start_time = time.monotonic()
+        start_time, self.drawn_step = time.monotonic(), step
         selection = slice(0, None, max(1, sum(len(batch.records) for batch, _ in self.samples) // SAMPLE_ANSWER_COUNT))
         for tag, figure in task.model.draw_figures(task.get_collator("train"), self.samples, selection).items():
             writer.add_image(tag, figure, step, dataformats="HWC")

@@ -11,8 +11,6 @@ from dci_lightning.datamodules.readers.prediction_checks import JoinValidator, g
 from dci_lightning.datamodules.readers.prediction_files import (
     IS_POSITION,
     MISSING_COLUMN_HINT,
-    PredictionColumns,
-    read_prediction_file,
 )
 from dci_lightning.datamodules.readers.predictions import IdMismatchError, join_predictions
 from dci_lightning.datamodules.readers.schema import Row
@@ -23,20 +21,6 @@ log = logging.getLogger(__name__)
 # The most trailing components of an image's path that are compared.
 MAX_PATH_DEPTH = 4
 Keys = Sequence[Hashable]
-
-
-def load_predictions(
-    path: Path, records: Sequence[Record], columns: PredictionColumns | None = None, reference: str = "the data"
-) -> Predictions:
-    """Return the extracted answers of the file at `path`, in the order of `records`.
-
-    Args:
-        path: Any file that `lightning score` reads.
-        records: The questions, each of which the file must answer once.
-        columns: `--prediction_columns`.
-        reference: A name for `records`, for error messages.
-    """
-    return join_rows(records, read_prediction_file(path, columns), path, reference).extract_answers()
 
 
 def join_matching_data(

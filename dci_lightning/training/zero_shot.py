@@ -1,6 +1,8 @@
 """A run directory for a generative model that is used with no training."""
 
+import atexit
 import logging
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -21,6 +23,7 @@ def write_zero_shot_run(experiment: DCICLI, directory: Path | None = None) -> Pa
     (module := experiment.model).build(experiment.datamodule)
     if hardware.get_global_rank():
         directory = Path(tempfile.mkdtemp())
+        atexit.register(shutil.rmtree, directory, ignore_errors=True)
     directory = directory or create_numbered_directory(experiment.root_directory, f"{experiment.name}-")
     contents = {"epoch": -1, "pytorch-lightning_version": lightning.__version__, "state_dict": module.state_dict()}
     add_metadata(contents, module.model, module.provenance)

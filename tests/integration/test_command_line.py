@@ -193,6 +193,13 @@ def test_run_directory_and_tensorboard_contents(trained):
     assert (trained / "projector_config.pbtxt").exists()
 
 
+def test_figures_are_drawn_once_at_the_last_step(monkeypatch):
+    monkeypatch.setattr("dci_lightning.callbacks.tensorboard.TRAINING_TO_DRAWING_RATIO", 0)
+    run_cli("fit", *SMALL, "--trainer.max_epochs=2")
+    steps = [event.step for event in EventAccumulator(str(get_only_run())).Reload().Images("attention/image")]
+    assert len(steps) == len(set(steps)) == 2
+
+
 def test_the_best_checkpoint_is_chosen_on_validation(trained, tmp_path):
     history = [event.value for event in EventAccumulator(str(trained)).Reload().Scalars("val/overall")]
     run_cli("validate", "--ckpt_path", trained / "best.ckpt", "--output", tmp_path)

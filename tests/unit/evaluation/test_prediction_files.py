@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from dci_lightning import UserError
 from dci_lightning.datamodules import SLAKE, VQARAD
 from dci_lightning.datamodules.readers.prediction_files import read_prediction_file
-from dci_lightning.datamodules.readers.prediction_joins import join_rows, load_predictions
+from dci_lightning.datamodules.readers.prediction_joins import join_rows
 from dci_lightning.evaluation.result_files import format_jsonl
 
 QUESTIONS = ["Which organ?", "Which side?", "Which organ?", "Is there a mass?", "Is there a mass on the left?"]
@@ -43,8 +43,12 @@ def write_rows(name, rows):
     return path
 
 
+def read_texts(path, records=RECORDS, columns=None):
+    return join_rows(records, read_prediction_file(path, columns), path, "the data").extract_answers().texts
+
+
 def load_texts(rows, name="p.jsonl", records=RECORDS, columns=None):
-    return load_predictions(write_rows(name, rows), records, columns).texts
+    return read_texts(write_rows(name, rows), records, columns)
 
 
 def create_rows(name, records=RECORDS):
@@ -59,7 +63,7 @@ def test_each_programs_file_is_read(name):
 @pytest.mark.parametrize(("name", "misnamed"), [("p.json", "q.jsonl"), ("p.jsonl", "q.json")])
 def test_json_is_read_under_either_suffix(name, misnamed):
     path = write_rows(name, create_rows("llava.jsonl")).rename(misnamed)
-    assert load_predictions(path, RECORDS).texts == ANSWERS
+    assert read_texts(path) == ANSWERS
 
 
 def test_columns_are_mapped():
