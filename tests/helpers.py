@@ -9,6 +9,7 @@ import re
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -109,3 +110,10 @@ def read_point_estimates(path):
     """The rows of a sweep's results.csv without their intervals, which a released version computed differently."""
     with Path(path).open() as file:
         return [{k: v for k, v in row.items() if not k.endswith(("_low", "_high"))} for row in csv.DictReader(file)]
+
+
+def wait_until(condition, timeout=30):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -3,15 +3,14 @@
 import math
 import os
 import shutil
-import uuid
-import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, FileLock
 
 from dci_lightning.utils.errors import UserError, require
 from dci_lightning.utils.files import get_cache_directory, guard_cache_write
+from dci_lightning.utils.leases import Lease, get_lease_directory, read_leased_names
 
 LIMIT_VARIABLE = "DCI_CACHE_LIMIT_GB"
 DEFAULT_LIMIT_GB = 50
@@ -48,7 +47,7 @@ def free_space(required_bytes: int) -> None:
         for shard in (shard for kind in EVICTABLE_KINDS for shard in directory.glob(f"{kind}/*/*.safetensors")):
             with suppress(FileNotFoundError):  # A reader deletes a damaged shard without this lock.
                 statuses[shard] = shard.stat()
-        leased_names = _read_leased_names()
+        leased_names = read_leased_names()
         require_capacity(required_bytes, sum(s.st_size for shard, s in statuses.items() if shard.name in leased_names))
         excess_bytes = required_bytes + sum(status.st_size for status in statuses.values()) - get_limit_bytes()
         for shard in sorted(statuses, key=lambda shard: statuses[shard].st_mtime_ns):
@@ -63,62 +62,16 @@ def free_space(required_bytes: int) -> None:
     )
 
 
-class Lease:
-    """Protects shards from eviction until this object is garbage-collected or its process ends.
-
-    It is a file of shard names with a lock, which the operating system releases if the process is killed.
-    """
-
-    def __init__(self) -> None:
-        self.path: Path | None = None
-
-    def add_shard(self, shard: Path) -> None:
-        """Protect `shard`, which need not exist yet, and mark it as recently used."""
-        # A read-only cache is usable without a lease.
-        with suppress(OSError), _create_eviction_lock():
-            if self.path is None:
-                path = _get_lease_directory() / f"{uuid.uuid4().hex}.lease"
-                lock = FileLock(path.with_suffix(".lock"), thread_local=False)
-                lock.acquire()
-                weakref.finalize(self, _release_lease, path, lock, os.getpid())
-                self.path = path
-            with self.path.open("a") as file:
-                file.write(f"{shard.name}\n")
-            os.utime(shard)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Lease, ()
-
-
-def _release_lease(path: Path, lock: BaseFileLock, owner_pid: int) -> None:
-    if os.getpid() == owner_pid:  # A forked worker must not release its parent's lease.
-        with suppress(OSError):
-            lock.release()
-            path.unlink(missing_ok=True)
-            path.with_suffix(".lock").unlink(missing_ok=True)
-
-
-def _read_leased_names() -> set[str]:
-    """The shard names in all active leases. Leases of terminated processes are deleted."""
-    names: set[str] = set()
-    for path in _get_lease_directory().glob("*.lease"):
-        lock = FileLock(path.with_suffix(".lock"))
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            with suppress(FileNotFoundError):
-                names.update(path.read_text().split())
-        else:
-            _release_lease(path, lock, os.getpid())
-    return names
-
-
-def _get_lease_directory() -> Path:
-    return get_cache_directory() / "leases"
+def protect_shard(lease: Lease, shard: Path) -> None:
+    """Protect `shard`, which need not exist yet, from eviction while `lease` lasts, and mark it as recently used."""
+    # A read-only cache is usable without a lease.
+    with suppress(OSError), _create_eviction_lock():
+        lease.add_names([shard.name])
+        os.utime(shard)
 
 
 def _create_eviction_lock() -> BaseFileLock:
-    return FileLock(_get_lease_directory() / "eviction")
+    return FileLock(get_lease_directory() / "eviction")
 
 
 def _format_size(byte_count: float) -> str:

@@ -1,10 +1,12 @@
 """An on-disk cache of tensors, keyed by a hash of their inputs."""
 
 import logging
+import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
+from itertools import batched, islice
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,9 +17,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from dci_lightning.utils.cache_limit import EVICTABLE_KINDS, Lease, free_space
+from dci_lightning.utils.cache_limit import EVICTABLE_KINDS, free_space, protect_shard
 from dci_lightning.utils.errors import UserError
 from dci_lightning.utils.files import compute_hash, get_cache_directory, guard_cache_write, write_atomically
+from dci_lightning.utils.leases import Lease, read_leased_names
 from dci_lightning.utils.progress import report_progress
 
 log = logging.getLogger(__name__)
@@ -26,6 +29,9 @@ CacheEntry = dict[str, Tensor]
 SHARD_FORMAT_VERSION = 2
 # An interrupted job loses at most this much.
 SHARD_BYTES = 64 * 2**20
+# A process claims this many batches at a time, so that others can compute the rest.
+CLAIM_BATCH_COUNT = 16
+POLL_INTERVAL_SECONDS = 0.1
 
 
 class TensorCache:
@@ -48,62 +54,91 @@ class TensorCache:
     ) -> dict[str, CacheEntry]:
         """Return memory-mapped entries by key, computing those that are missing or damaged.
 
+        Concurrent processes divide the missing keys, and each waits only for its own request's.
+
         Args:
             keys: The requested keys, which must not contain "/".
             compute: Returns one entry for each key of a batch, or None for a key that has no entry.
             batch_size: The maximum number of keys in one call to `compute`.
         """
-        requested_keys = dict.fromkeys(keys)
-        # Shards are written atomically, so a complete hit need not wait for another process's lock.
-        entries = self._read_entries(set(requested_keys))
-        if len(entries) == len(requested_keys):
-            return entries
-        with guard_cache_write():
-            self.directory.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.directory / "lock").acquire()
-        with lock, ExitStack() as stack:
-            entries |= self._read_entries(requested_keys.keys() - entries.keys())
-            missing_keys = [key for key in requested_keys if key not in entries]
-            pending: dict[str, CacheEntry] = {}
-            pending_bytes = 0
-            is_long = len(missing_keys) > batch_size
+        entries: dict[str, CacheEntry] = {}
+        missing_keys, known_shards = dict.fromkeys(keys), set[Path]()
+
+        def read_new_shards() -> None:
+            for shard in sorted(set(self.directory.glob("*.safetensors")) - known_shards):
+                known_shards.add(shard)
+                for key, entry in self._read_entries(shard, missing_keys).items():
+                    entries[key] = entry
+                    del missing_keys[key]
+
+        # Shards are written atomically, so a complete hit needs no lock.
+        read_new_shards()
+        with ExitStack() as stack:
+            is_long, claim = len(missing_keys) > batch_size, Lease()
+            stack.callback(claim.release)
             advance = (
                 stack.enter_context(report_progress(f"Caching {self.kind}", len(missing_keys))) if is_long else int
             )
-            for start in range(0, len(missing_keys), batch_size):
-                batch_keys = missing_keys[start : start + batch_size]
-                for key, entry in zip(batch_keys, compute(batch_keys), strict=True):
-                    if entry:
-                        pending[key] = {
-                            name: value.detach().cpu().contiguous().clone() for name, value in entry.items()
-                        }
-                        pending_bytes += sum(value.nbytes for value in entry.values())
-                advance(len(batch_keys))
-                remaining_count = len(missing_keys) - start - len(batch_keys)
-                is_shard_complete = pending_bytes >= SHARD_BYTES or not remaining_count
-                # The first batch gives the size of the whole request, so one that cannot fit is refused early.
-                if self.lease and pending and (start == 0 or is_shard_complete):
-                    free_space(pending_bytes + remaining_count * pending_bytes // len(pending))
-                if pending and is_shard_complete:
-                    # The copies in memory remain in use if the shard is deleted before it is mapped.
-                    entries |= pending | _read_shard(self._write_shard(pending), set(pending))
-                    pending, pending_bytes = {}, 0
+            while missing_count := len(missing_keys):
+                with guard_cache_write(), FileLock(self.directory / "claims.lock"):
+                    # In this order, as a claim is released only after its shard is written.
+                    claimed_names = read_leased_names()
+                    read_new_shards()
+                    unclaimed = (key for key in missing_keys if self._get_claim_name(key) not in claimed_names)
+                    if claimed_keys := [*islice(unclaimed, CLAIM_BATCH_COUNT * batch_size)]:
+                        claim.add_names(map(self._get_claim_name, claimed_keys))
+                advance(missing_count - len(missing_keys))
+                if claimed_keys:
+                    batches = [*batched(claimed_keys, batch_size, strict=False)]
+                    entries |= self._compute_entries(batches, compute, len(missing_keys), advance)
+                    claim.release()
+                    for key in claimed_keys:
+                        del missing_keys[key]
+                elif missing_keys:
+                    time.sleep(POLL_INTERVAL_SECONDS)
         return entries
 
-    def _read_entries(self, keys: set[str]) -> dict[str, CacheEntry]:
+    def _get_claim_name(self, key: str) -> str:
+        return f"{self.kind}/{self.directory.name}/{key}"
+
+    def _compute_entries(
+        self,
+        batches: Sequence[Sequence[str]],
+        compute: Callable[[Sequence[str]], Iterable[CacheEntry | None]],
+        remaining_count: int,
+        advance: Callable[[int], object],
+    ) -> dict[str, CacheEntry]:
+        """Compute and store `batches`. `remaining_count` is the number of keys that the whole request still lacks."""
         entries: dict[str, CacheEntry] = {}
-        for shard in sorted(self.directory.glob("*.safetensors")):
-            if (shard_entries := _read_shard(shard, keys)) and self.lease:
-                self.lease.add_shard(shard)
-            # A shard that was evicted before its lease is a miss, as a worker process could not map it.
-            if shard.exists():
-                entries |= shard_entries
+        pending: dict[str, CacheEntry] = {}
+        pending_bytes = 0
+        for index, batch_keys in enumerate(batches):
+            for key, entry in zip(batch_keys, compute(batch_keys), strict=True):
+                if entry:
+                    pending[key] = {name: value.detach().cpu().contiguous().clone() for name, value in entry.items()}
+                    pending_bytes += sum(value.nbytes for value in entry.values())
+            advance(len(batch_keys))
+            remaining_count -= len(batch_keys)
+            is_shard_complete = pending_bytes >= SHARD_BYTES or index == len(batches) - 1
+            # The first batch gives the size of the whole request, so one that cannot fit is refused early.
+            if self.lease and pending and (index == 0 or is_shard_complete):
+                free_space(pending_bytes + remaining_count * pending_bytes // len(pending))
+            if pending and is_shard_complete:
+                # The copies in memory remain in use if the shard is deleted before it is mapped.
+                entries |= pending | _read_shard(self._write_shard(pending), pending)
+                pending, pending_bytes = {}, 0
         return entries
+
+    def _read_entries(self, shard: Path, keys: Container[str]) -> dict[str, CacheEntry]:
+        if (entries := _read_shard(shard, keys)) and self.lease:
+            protect_shard(self.lease, shard)
+        # A shard that was evicted before its lease is a miss, as a worker process could not map it.
+        return entries if shard.exists() else {}
 
     def _write_shard(self, entries: dict[str, CacheEntry]) -> Path:
         shard = self.directory / f"{uuid.uuid4().hex}.safetensors"
         if self.lease:
-            self.lease.add_shard(shard)
+            protect_shard(self.lease, shard)
         tensors = {f"{key}/{name}": value for key, entry in entries.items() for name, value in entry.items()}
         checksums = {key: _compute_checksum(entry) for key, entry in entries.items()}
         with guard_cache_write(SafetensorError), write_atomically(shard, durable=True) as temporary_path:
@@ -139,7 +174,7 @@ class CachedEntries:
         return {"cache": self.cache, "keys": self.keys}
 
 
-def _read_shard(shard: Path, keys: set[str]) -> dict[str, CacheEntry]:
+def _read_shard(shard: Path, keys: Container[str]) -> dict[str, CacheEntry]:
     """Return the shard's entries for `keys`. If one is damaged, delete the shard and return none."""
     entries: dict[str, CacheEntry] = {}
     try:

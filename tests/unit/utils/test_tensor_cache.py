@@ -2,15 +2,17 @@ import pickle
 import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
+from threading import Event
 
 import generated
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from filelock import FileLock
-from helpers import TINY, run_cli
+from helpers import TINY, run_cli, wait_until
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from dci_lightning.datamodules import Table
@@ -19,7 +21,7 @@ from dci_lightning.models.fusion.features import read_pixels
 from dci_lightning.models.fusion.model import DCI
 from dci_lightning.settings import EncoderSettings, Settings
 from dci_lightning.utils.errors import UserError
-from dci_lightning.utils.tensor_cache import TensorCache
+from dci_lightning.utils.tensor_cache import CLAIM_BATCH_COUNT, TensorCache
 
 FROZEN = EncoderSettings("tiny", "tiny", freeze_vision=True, freeze_text=True)
 
@@ -42,10 +44,49 @@ def test_an_entry_is_computed_once_by_concurrent_users(empty_cache):
     assert get_values("34", computed) == {"3": 3, "4": 4} and computed == list("1234")
 
 
-def test_stored_entries_are_read_while_another_user_computes(empty_cache):
-    get_values("12", [])
-    with ThreadPoolExecutor(1) as pool, FileLock(TensorCache("numbers", 1).directory / "lock"):
+@contextmanager
+def block_computation(keys, error=None):
+    """Request `keys` in a thread, whose first batch lasts until the block ends. Yield the request's future."""
+    has_started, can_finish = Event(), Event()
+
+    def compute(batch_keys):
+        has_started.set()
+        can_finish.wait()
+        if error:
+            raise error
+        return [{"value": torch.tensor([int(key)])} for key in batch_keys]
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(TensorCache("numbers", 1).get_or_compute, keys, compute, 2)
+        try:
+            assert has_started.wait(30)
+            yield future
+        finally:
+            can_finish.set()
+
+
+def test_a_request_does_not_wait_for_other_keys(empty_cache):
+    get_values("1", [])
+    with ThreadPoolExecutor(1) as pool, block_computation("34"):
         assert pool.submit(get_values, "12", []).result(timeout=30) == {"1": 1, "2": 2}
+
+
+def test_a_long_request_is_divided_between_its_users(empty_cache):
+    keys = [*map(str, range(5 * CLAIM_BATCH_COUNT))]
+    unclaimed_keys = keys[2 * CLAIM_BATCH_COUNT :]
+    with ThreadPoolExecutor(1) as pool, block_computation(keys) as future:
+        pool.submit(get_values, unclaimed_keys, computed := []).result(timeout=30)
+    assert computed == unclaimed_keys
+    assert {key: entry["value"].item() for key, entry in future.result().items()} == {key: int(key) for key in keys}
+    assert sum(len(load_file(shard)) for shard in empty_cache.rglob("*.safetensors")) == len(keys)
+
+
+def test_the_keys_of_a_failed_user_are_computed_by_one_that_waits(empty_cache):
+    with ThreadPoolExecutor(1) as pool:
+        with block_computation("12", ValueError()):
+            future = pool.submit(get_values, "123", computed := [])
+            wait_until(lambda: computed)
+        assert future.result(timeout=30) == {"1": 1, "2": 2, "3": 3} and computed == list("312")
 
 
 def test_a_truncated_shard_is_computed_again(empty_cache):
@@ -88,7 +129,7 @@ def test_failed_shard_write_is_a_user_error_and_leaves_no_file(empty_cache):
             get_values("1", [])
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert {path.name for path in TensorCache("numbers", 1).directory.iterdir()} <= {"lock"}
+    assert {path.name for path in TensorCache("numbers", 1).directory.iterdir()} <= {"claims.lock"}
 
 
 def test_error_in_compute_is_not_reported_as_a_write_failure(empty_cache, tmp_path):
