@@ -148,4 +148,4 @@ def _report_overlap(propensities: Propensities) -> None:
     )
     message = f"{stratum_count} strata. Overlap: {propensities.overlap:.0%} of the training questions have an answer"
     level = logging.INFO if propensities.overlap >= MIN_OVERLAP else logging.WARNING
-    log.log(level, f"{message} that occurs in more than one. The others cannot be adjusted.")
+    log.log(level, f"{message} that occurs in more than one, and so can be adjusted.")
