@@ -151,11 +151,8 @@ def plan_study(request: StudyRequest, output_directory: Path, plans_name: str = 
                     directory = index.get_or_create(prefix, values, type(fold.data), fold_inputs)
                     variant.runs.setdefault(str(seed), []).append(directory.name)
                     label = f"{request.dataset} {name} seed {seed}{fold.suffix}"
-                    runs.append(
-                        Run(
-                            label, directory, values, fold_inputs, _get_kept_checkpoints(fold, seed == request.seeds[0])
-                        )
-                    )
+                    kept_checkpoints = _get_kept_checkpoints(fold, seed == request.seeds[0])
+                    runs.append(Run(label, directory, values, fold_inputs, kept_checkpoints))
         if path.exists():
             _merge_plan(plan, read_plan(path), data, index)
         write_plan(path, plan)

@@ -23,6 +23,7 @@ from helpers import (
     run_cli_expecting_error,
     start_process,
     wait_for_process,
+    wait_until,
 )
 
 from dci_lightning.callbacks import checkpoints
@@ -226,12 +227,14 @@ def test_slurm_tasks_without_ntasks_per_node_get_one_error(slurm_job):
 
 
 def wait_for_files(processes, *names, timeout):
-    deadline = time.monotonic() + timeout
-    while not all(Path(name).exists() for name in names):
-        assert time.monotonic() < deadline, names
+    def has_files():
+        if all(Path(name).exists() for name in names):
+            return True
         for process in processes:
             assert process.poll() is None, process.stdout.read()
-        time.sleep(0.05)
+        return False
+
+    wait_until(has_files, timeout)
 
 
 def test_two_slurm_tasks_requeue_while_one_lags_and_resume_exactly(slurm_job):

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from filelock import FileLock
 from helpers import TINY, run_cli, wait_until
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -42,6 +43,12 @@ def test_an_entry_is_computed_once_by_concurrent_users(empty_cache):
         results = list(pool.map(lambda _: get_values("123", computed), range(4)))
     assert results == [{"1": 1, "2": 2, "3": 3}] * 4
     assert get_values("34", computed) == {"3": 3, "4": 4} and computed == list("1234")
+
+
+def test_stored_entries_are_read_without_the_lock(empty_cache):
+    get_values("12", [])
+    with ThreadPoolExecutor(1) as pool, FileLock(TensorCache("numbers", 1).directory / "claims.lock"):
+        assert pool.submit(get_values, "12", []).result(timeout=30) == {"1": 1, "2": 2}
 
 
 @contextmanager
